@@ -1,0 +1,1 @@
+"""Measurements of kvtier. Each module runs as `python -m benchmarks.NAME`."""

@@ -1,0 +1,1 @@
+"""One set of operations (`ops`) and its three backends. Internal to kvtier."""
