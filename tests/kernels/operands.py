@@ -1,0 +1,95 @@
+"""Operands as awkward as the operation set allows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from engine_kernels.ops import Batch, Sampling
+
+Span = tuple[int, int]
+"""A sequence's tokens in this step: the positions from the first number up to the second."""
+
+PADDING: Span = (-1, 0)
+
+
+@dataclass(frozen=True)
+class Heads:
+    queries: int
+    kv: int
+    size: int
+    page_size: int = 16
+
+    def __str__(self) -> str:
+        return f"{self.queries}q-{self.kv}kv-{self.size}-page{self.page_size}"
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.queries + 2 * self.kv) * self.size
+
+
+def staged(values: Sequence[float], dtype: torch.dtype, device: torch.device, skew: int) -> Tensor:
+    """A slice that starts `skew` elements into its buffer."""
+    return torch.tensor([0] * skew + list(values), dtype=dtype, device=device)[skew:]
+
+
+def strided(x: Tensor, device: torch.device) -> Tensor:
+    """A copy of `x` as some columns of a wider matrix, whose other columns are NaN."""
+    wide = torch.full((len(x), x.shape[1] + 48), torch.nan, dtype=x.dtype, device=device)
+    return wide[:, 16:-32].copy_(x)
+
+
+def page_pool(pages: int, heads: Heads, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Three layers of unwritten pages. `pool[:, layer]` is one layer's `kv`."""
+    shape = (pages, 3, heads.kv, 2, heads.page_size, heads.size)
+    return torch.full(shape, torch.nan, dtype=dtype, device=device)
+
+
+def shuffled_tables(lengths: Sequence[int], page_size: int) -> list[list[int]]:
+    """Page numbers for each sequence. Page 0 is left out, so that reading it shows."""
+    counts = [-(-length // page_size) for length in lengths]
+    return [part.tolist() for part in (torch.randperm(sum(counts)) + 1).split(counts)]
+
+
+def make_batch(
+    spans: Sequence[Span],
+    tables: Sequence[list[int]],
+    page_size: int,
+    device: torch.device,
+    skew: int = 1,
+) -> Batch:
+    counts = [end - start for start, end in spans]
+    tokens = [(at, table) for span, table in zip(spans, tables, strict=True) for at in range(*span)]
+    columns = {
+        "positions": [max(at, 0) for at, _ in tokens],
+        "slots": [
+            table[at // page_size] * page_size + at % page_size if at >= 0 else -1
+            for at, table in tokens
+        ],
+        "query_starts": [0, *accumulate(counts)],
+        "lengths": [end for _, end in spans],
+        "page_starts": [0, *accumulate(map(len, tables))][:-1],
+        "pages": [page for table in tables for page in table],
+    }
+    return Batch(
+        **{name: staged(values, torch.int32, device, skew) for name, values in columns.items()},
+        decodes=next((index for index, count in enumerate(counts) if count > 1), len(counts)),
+        longest_query=max(counts),
+    )
+
+
+def make_sampling(
+    rows: Sequence[tuple[float, int, float, float]], device: torch.device, skew: int = 1
+) -> Sampling:
+    """From each row's temperature, top-k, top-p and uniform draw."""
+    dtypes = (torch.float32, torch.int32, torch.float32, torch.float32)
+    columns = zip(zip(*rows, strict=True), dtypes, strict=True)
+    return Sampling(*(staged(values, dtype, device, skew) for values, dtype in columns))
+
+
+def rope_table(positions: int, head_size: int) -> Tensor:
+    frequencies = 10000.0 ** -(torch.arange(0, head_size, 2) / head_size)
+    angles = torch.arange(positions)[:, None] * frequencies
+    return torch.cat([angles.cos(), angles.sin()], dim=1)
