@@ -1,0 +1,228 @@
+"""Paged causal attention by online softmax, with scores in base 2.
+
+A row is one query head of one token. The rows that share a KV head are laid end to end, token by
+token, and cut into tiles. So keys are read once for the whole group, whatever its size.
+
+Several programs may share a tile's keys. How many is decided here, from the sequence's length,
+because a captured grid cannot change. Each then leaves a part, and `merge` combines the parts.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("query_starts", "lengths", "page_starts", "pages"),
+        *("first", "sequences", "window", "shortest_run"),
+    ]
+)
+def attend(
+    out: tl.tensor,
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    part_counts: tl.tensor,
+    queries: tl.tensor,
+    kv: tl.tensor,
+    query_starts: tl.tensor,
+    lengths: tl.tensor,
+    page_starts: tl.tensor,
+    pages: tl.tensor,
+    query_stride: tl.tensor,
+    page_stride: tl.tensor,
+    first: tl.tensor,
+    sequences: tl.tensor,
+    window: tl.tensor,
+    shortest_run: tl.tensor,
+    SCALE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    DECODING: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    DIMS: tl.constexpr,
+) -> None:
+    """Attend one tile to one run of its keys. `first` sequences, of a token each, are skipped."""
+    kv_head = tl.program_id(0) % KV_HEADS
+    way, ways = tl.program_id(1), tl.num_programs(1)
+    if DECODING:
+        sequence = tl.program_id(0) // KV_HEADS
+        first_token, tokens, first_row = sequence, 1, 0
+    else:
+        # A prompt's last tiles see the most keys, so they go first.
+        tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
+        sequence, first_row = _locate(tile, query_starts, first, sequences, GROUP, ROWS)
+        first_token = tl.load(query_starts + sequence)
+        tokens = tl.load(query_starts + sequence + 1) - first_token
+        if first_row >= tokens * GROUP:
+            return
+    length = tl.load(lengths + sequence)
+    table = pages + tl.load(page_starts + sequence)
+
+    # The tile's tokens are at positions earliest to latest, and see keys from `oldest` on.
+    earliest = length - tokens + first_row // GROUP
+    latest = tl.minimum(length - tokens + (first_row + ROWS - 1) // GROUP, length - 1)
+    oldest = tl.maximum(earliest - window + 1, 0)
+    origin = oldest // KEYS * KEYS
+    run = tl.cdiv(tl.maximum(tl.cdiv(latest + 1 - origin, ways), shortest_run), KEYS) * KEYS
+    runs = tl.maximum(tl.cdiv(latest + 1 - origin, run), 1)
+    if way >= runs:
+        return
+    start = origin + way * run
+    end = tl.minimum(start + run, latest + 1)
+
+    row = first_row + tl.arange(0, ROWS)
+    dim = tl.arange(0, DIMS)[None, :]
+    real = row < tokens * GROUP
+    inside = real[:, None] & (dim < HEAD_SIZE)
+    token = (first_token + row // GROUP).to(tl.int64)
+    head = kv_head * GROUP + row % GROUP
+    position = length - tokens + row // GROUP
+    q = tl.load(queries + (token * query_stride + head * HEAD_SIZE)[:, None] + dim, inside, 0.0)
+    kv += kv_head * (2 * PAGE_SIZE * HEAD_SIZE)
+
+    mixed = tl.zeros((ROWS, DIMS), tl.float32)
+    total = tl.zeros((ROWS,), tl.float32)
+    peak = tl.full((ROWS,), -1e30, tl.float32)  # Finite, since a row may see none of this run.
+
+    # Blocks that every row sees whole need no mask. A decode waits on memory, not on masks, and
+    # would only lose by starting a second pipeline.
+    clear_start, clear_size = start, 0
+    if not DECODING:
+        clear_start = tl.maximum(tl.cdiv(tl.maximum(latest - window + 1, 0), KEYS) * KEYS, start)
+        clear_size = tl.maximum(tl.minimum(earliest + 1, end) - clear_start, 0) // KEYS * KEYS
+        for block in range(clear_start, clear_start + clear_size, KEYS):
+            key = tl.multiple_of(block, KEYS) + tl.arange(0, KEYS)
+            k, v = _gather(kv, table, page_stride, key, None, HEAD_SIZE, PAGE_SIZE, DIMS)
+            mixed, total, peak = _fold(mixed, total, peak, q, k, v, None, SCALE, SOFTCAP)
+
+    # The blocks on either side of those: the window's edge and the diagonal.
+    for edge in range(start, end - clear_size, KEYS):
+        block = tl.where(edge < clear_start, edge, edge + clear_size)
+        key = tl.multiple_of(block, KEYS) + tl.arange(0, KEYS)
+        wanted = (key >= oldest) & (key < end)
+        k, v = _gather(kv, table, page_stride, key, wanted, HEAD_SIZE, PAGE_SIZE, DIMS)
+        visible = (key[None, :] <= position[:, None]) & (key[None, :] > position[:, None] - window)
+        mixed, total, peak = _fold(mixed, total, peak, q, k, v, visible, SCALE, SOFTCAP)
+
+    mixed *= tl.where(total > 0, 1 / total, 0.0)[:, None]
+    out_row = token * (KV_HEADS * GROUP) + head
+    shared_row = out_row - first * (KV_HEADS * GROUP)
+    if ways > 1 and way == 0:
+        tl.store(part_counts + shared_row, runs, real)
+    if runs == 1:
+        tl.store(out + out_row[:, None] * HEAD_SIZE + dim, mixed, inside)
+    else:
+        part = shared_row * ways + way
+        tl.store(parts + part[:, None] * HEAD_SIZE + dim, mixed, inside)
+        tl.store(log_totals + part, peak + tl.log2(total), real)
+
+
+@triton.jit
+def _locate(
+    tile: tl.tensor,
+    query_starts: tl.tensor,
+    first: tl.tensor,
+    sequences: tl.tensor,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The sequence that a prefill tile belongs to, and its first row there.
+
+    Each sequence's tiles start after as many as all earlier rows would fill, plus a spare for
+    each earlier sequence. That needs no running sum, and wastes at most one tile a sequence.
+    """
+    sequence, first_tile = first - 1, 0
+    for base in range(first, sequences, 256):
+        index = base + tl.arange(0, 256)
+        earlier_tokens = tl.load(query_starts + index, index < sequences) - first
+        starts = earlier_tokens * GROUP // ROWS + index - first
+        begun = (index < sequences) & (starts <= tile)
+        sequence += tl.sum(begun.to(tl.int32))
+        first_tile = tl.maximum(first_tile, tl.max(tl.where(begun, starts, 0)))
+    return sequence, (tile - first_tile) * ROWS
+
+
+@triton.jit
+def _gather(
+    kv: tl.tensor,
+    table: tl.tensor,
+    page_stride: tl.tensor,
+    key: tl.tensor,
+    wanted: tl.tensor | None,
+    HEAD_SIZE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    DIMS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Keys and values by position. Unwanted ones are zeros: a zero weight cannot cancel a NaN."""
+    dim = tl.arange(0, DIMS)[None, :]
+    inside = dim < HEAD_SIZE
+    if wanted is not None:
+        inside &= wanted[:, None]
+    page = tl.load(table + key // PAGE_SIZE, wanted).to(tl.int64)
+    keys = kv + (page * page_stride + key % PAGE_SIZE * HEAD_SIZE)[:, None] + dim
+    return tl.load(keys, inside, 0.0), tl.load(keys + PAGE_SIZE * HEAD_SIZE, inside, 0.0)
+
+
+@triton.jit
+def _fold(
+    mixed: tl.tensor,
+    total: tl.tensor,
+    peak: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    visible: tl.tensor | None,
+    SCALE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Add a block of keys to the weighted sum and the total weight, both relative to `peak`."""
+    scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+    if SOFTCAP > 0:
+        scores = 1 - 2 / (tl.exp(scores * (2 * SCALE / SOFTCAP)) + 1)  # tanh
+    if visible is not None:
+        scores = tl.where(visible, scores, -float("inf"))
+    # Applied this late, the factor fuses with the subtraction into one instruction.
+    FACTOR: tl.constexpr = SOFTCAP if SOFTCAP > 0 else SCALE
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * FACTOR)
+    weights = tl.exp2(scores * FACTOR - new_peak[:, None])
+    fade = tl.exp2(peak - new_peak)
+    mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
+    return mixed, total * fade + tl.sum(weights, 1), new_peak
+
+
+@triton.jit(do_not_specialize=["first_row", "ways"])
+def merge(
+    out: tl.tensor,
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    part_counts: tl.tensor,
+    first_row: tl.tensor,
+    ways: tl.tensor,
+    HEAD_SIZE: tl.constexpr,
+    DIMS: tl.constexpr,
+    MAX_WAYS: tl.constexpr,
+) -> None:
+    """Average one row's parts, each by the total weight of its run."""
+    row = tl.program_id(0).to(tl.int64)
+    count = tl.load(part_counts + row)
+    if count == 1:
+        return
+    log_totals += row * ways
+    parts += row * ways * HEAD_SIZE
+    every = tl.arange(0, MAX_WAYS)
+    logs = tl.load(log_totals + every, every < count, -float("inf"))
+    peak = tl.max(logs)
+    total = tl.sum(tl.exp2(logs - peak))
+
+    dim = tl.arange(0, DIMS)
+    mixed = tl.zeros((16, DIMS), tl.float32)
+    for base in range(0, count, 16):
+        way = base + tl.arange(0, 16)[:, None]
+        weight = tl.exp2(tl.load(log_totals + way, way < count, -float("inf")) - peak)
+        inside = (way < count) & (dim[None, :] < HEAD_SIZE)
+        mixed += weight * tl.load(parts + way * HEAD_SIZE + dim[None, :], inside, 0.0)
+    tl.store(out + (first_row + row) * HEAD_SIZE + dim, tl.sum(mixed, 0) / total, dim < HEAD_SIZE)
