@@ -92,38 +92,58 @@ def step(ops, model, spans, skew):
     """The calls of one step. `skew` shifts every staged tensor and picks the layer."""
     heads = model.heads
     tables = shuffled_tables([end for _, end in spans], heads.page_size)
-    batch = make_batch(spans, tables, heads.page_size, CPU, skew)
+    batch = make_batch(spans, tables, heads.page_size, ops.device, skew)
 
-    def empty(*shape):
-        return torch.empty(shape, dtype=ops.activation_dtype)
+    def empty(*shape, dtype=ops.activation_dtype):
+        return torch.empty(shape, dtype=dtype, device=ops.device)
 
     tokens, rows = len(batch.positions), len(spans)
-    x, gains = empty(tokens, model.hidden), torch.empty(model.hidden)
+    x, gains = empty(tokens, model.hidden), empty(model.hidden, dtype=torch.float32)
     kv = empty(2, 2, heads.kv, 2, heads.page_size, heads.size)[:, skew % 2]
     ops.rms_norm(x, gains, 1e-5)
     ops.rms_norm(x, gains, 1e-5, empty(tokens, model.hidden))
     ops.silu_mul(empty(tokens, 2 * model.mlp))
     qkv = empty(tokens, heads.qkv_width)
-    queries = ops.rope_and_store(qkv, torch.empty(8, heads.size), kv, batch)
+    queries = ops.rope_and_store(qkv, empty(8, heads.size, dtype=torch.float32), kv, batch)
     ops.attention(queries, kv, batch, heads.size**-0.5, model.window * (skew % 2), model.softcap)
-    how = make_sampling([(1.0, 0, 1.0, 0.5)] * rows, CPU, skew)
+    how = make_sampling([(1.0, 0, 1.0, 0.5)] * rows, ops.device, skew)
     logits = empty(skew + rows, model.vocabulary)[skew:]
-    ops.sample(logits, how, torch.empty(skew + rows, dtype=torch.int32)[skew:], how.uniform)
+    ops.sample(logits, how, empty(skew + rows, dtype=torch.int32)[skew:], how.uniform)
 
 
-def describe(name, kernel):
+def dump(kernel, what):
     with NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
-        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
-    instruction = r"^\s*(?:@!?%\w+\s+)?((?:wgmma|mma|cp|ld\.global|st\.global)\.[\w.]+)"
+        command = [triton.knobs.nvidia.cuobjdump.path, f"--dump-{what}", cubin.name]
+        return subprocess.check_output(command, text=True)
+
+
+def looped_instructions(sass):
+    """The machine instructions that lie between a backward branch and its target."""
+    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+\s+)?([\w.]+)([^;]*);", sass)
+    code = [(int(address, 16), name, operands) for address, name, operands in lines]
+    loops = [
+        range(int(operands.split()[-1], 16), address)
+        for address, name, operands in code
+        if name == "BRA"
+    ]
+    return sorted({name for address, name, _ in code if any(address in loop for loop in loops)})
+
+
+def describe(name, kernel):
+    usage = dict(re.findall(r"(\w+):(\d+)", dump(kernel, "resource-usage")))
+    ptx = kernel.asm["ptx"]
     return {
         "name": name,
         "shared_bytes": kernel.metadata.shared,
         "registers": int(usage["REG"]),
         "spilled_bytes": int(usage["STACK"]),
-        "instructions": sorted(set(re.findall(instruction, kernel.asm["ptx"], re.MULTILINE))),
+        "memory_accesses": sorted(set(re.findall(r"\b(?:ld|st)\.global[\w.]+", ptx))),
+        "copies_left_in_flight": max(
+            map(int, re.findall(r"async\.wait_group\s+(\d+)", ptx) or [0])
+        ),
+        "looped": looped_instructions(dump(kernel, "sass")),
     }
 
 

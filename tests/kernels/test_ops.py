@@ -171,7 +171,7 @@ def test_attention_over_a_mixed_batch(ops, heads):
         pytest.param([(0, 1)], id="first-token"),
         pytest.param([(0, 300)], id="cold-prompt"),
         pytest.param([(700, 701), (63, 64), (64, 65), PADDING, PADDING], id="padded-decodes"),
-        pytest.param([(1100, 1105)], id="short-query-long-cache"),
+        pytest.param([(2, 3), (1100, 1105)], id="short-query-long-cache"),
         pytest.param([PADDING, PADDING], id="only-padding"),
         pytest.param([(3, 9), PADDING, (20, 21)], id="padding-after-a-prefill"),
     ],
@@ -201,7 +201,7 @@ def test_attention_over_every_shape(ops, group, page_size, size):
     "spans",
     [
         pytest.param([(4500, 4501)], id="one-decode"),
-        pytest.param([(2040, 2110)], id="one-chunk"),
+        pytest.param([(2030, 2060)], id="one-chunk"),
         pytest.param([(0, 1300)], id="long-prompt"),
         pytest.param([(at % 5, at % 5 + 1 + at // 140) for at in range(420)], id="crowd"),
     ],

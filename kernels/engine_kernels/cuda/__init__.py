@@ -7,7 +7,8 @@ is read back from the device.
 
 It never compiles while serving. Triton builds a new variant whenever an integer becomes 1 or a
 multiple of 16, or a pointer gains or loses 16-byte alignment, so each kernel opts out of that for
-all arguments that change from step to step.
+all arguments that change from step to step. Only activations and pages are expected to stay
+aligned, which their sizes ensure.
 """
 
 import torch

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from engine_kernels.cuda import tiling
 from engine_kernels.cuda.attention_kernels import attend, merge
-from engine_kernels.cuda.tiling import MAX_SPLITS, Chip, ceil_div, power_of_two
+from engine_kernels.cuda.tiling import MAX_WAYS, Chip, power_of_two
 from engine_kernels.ops import Batch
 
 NO_WINDOW = 2**30
@@ -60,7 +60,7 @@ def attention(
             first,
             sequences,
             min(window or NO_WINDOW, NO_WINDOW),
-            split.shortest,
+            split.shortest // tile.keys,
             SCALE=scale * math.log2(math.e),
             SOFTCAP=softcap * math.log2(math.e),
             KV_HEADS=kv_heads,
@@ -73,6 +73,7 @@ def attention(
             DIMS=power_of_two(head_size),
             num_warps=tile.warps,
             num_stages=tile.stages,
+            enable_fp_fusion=True,
         )
         if shared_rows:
             merge[(rows,)](
@@ -84,8 +85,9 @@ def attention(
                 split.ways,
                 HEAD_SIZE=head_size,
                 DIMS=power_of_two(head_size),
-                MAX_WAYS=MAX_SPLITS,
+                MAX_WAYS=MAX_WAYS,
                 num_warps=2,
+                enable_fp_fusion=True,
             )
 
     if batch.decodes:

@@ -62,25 +62,27 @@ def attend(
     length = tl.load(lengths + sequence)
     table = pages + tl.load(page_starts + sequence)
 
-    # The tile's tokens are at positions earliest to latest, and see keys from `oldest` on.
+    # The tile's tokens are at positions `earliest` to `latest`, and see keys from `oldest` on.
+    # From here on, ranges count blocks of keys.
     earliest = length - tokens + first_row // GROUP
     latest = tl.minimum(length - tokens + (first_row + ROWS - 1) // GROUP, length - 1)
     oldest = tl.maximum(earliest - window + 1, 0)
-    origin = oldest // KEYS * KEYS
-    run = tl.cdiv(tl.maximum(tl.cdiv(latest + 1 - origin, ways), shortest_run), KEYS) * KEYS
-    runs = tl.maximum(tl.cdiv(latest + 1 - origin, run), 1)
-    if way >= runs:
+    blocks = (latest + KEYS) // KEYS - oldest // KEYS
+    run = tl.maximum((blocks + ways - 1) // ways, shortest_run)
+    if way > 0 and way * run >= blocks:
         return
-    start = origin + way * run
-    end = tl.minimum(start + run, latest + 1)
+    start = oldest // KEYS + way * run
+    end = oldest // KEYS + tl.minimum((way + 1) * run, blocks)
 
-    row = first_row + tl.arange(0, ROWS)
+    # Rows count from the tile's first token, so that only scalars need 64 bits of register.
+    tile_token = (first_token + first_row // GROUP).to(tl.int64)
+    row = first_row % GROUP + tl.arange(0, ROWS)
     dim = tl.arange(0, DIMS)[None, :]
-    real = row < tokens * GROUP
+    token, head = row // GROUP, row % GROUP
+    position = earliest + token
+    real = position < length
     inside = real[:, None] & (dim < HEAD_SIZE)
-    token = (first_token + row // GROUP).to(tl.int64)
-    head = kv_head * GROUP + row % GROUP
-    position = length - tokens + row // GROUP
+    queries += tile_token * query_stride + kv_head * (GROUP * HEAD_SIZE)
     q = tl.load(queries + (token * query_stride + head * HEAD_SIZE)[:, None] + dim, inside, 0.0)
     kv += kv_head * (2 * PAGE_SIZE * HEAD_SIZE)
 
@@ -90,34 +92,35 @@ def attend(
 
     # Blocks that every row sees whole need no mask. A decode waits on memory, not on masks, and
     # would only lose by starting a second pipeline.
-    clear_start, clear_size = start, 0
+    clear_start, clear = start, 0
     if not DECODING:
-        clear_start = tl.maximum(tl.cdiv(tl.maximum(latest - window + 1, 0), KEYS) * KEYS, start)
-        clear_size = tl.maximum(tl.minimum(earliest + 1, end) - clear_start, 0) // KEYS * KEYS
-        for block in range(clear_start, clear_start + clear_size, KEYS):
-            key = tl.multiple_of(block, KEYS) + tl.arange(0, KEYS)
+        clear_start = tl.maximum((latest - window + KEYS) // KEYS, start)
+        clear = tl.maximum(tl.minimum((earliest + 1) // KEYS, end) - clear_start, 0)
+        for block in range(clear_start, clear_start + clear):
+            key = block * KEYS + tl.arange(0, KEYS)
             k, v = _gather(kv, table, page_stride, key, None, HEAD_SIZE, PAGE_SIZE, DIMS)
             mixed, total, peak = _fold(mixed, total, peak, q, k, v, None, SCALE, SOFTCAP)
 
     # The blocks on either side of those: the window's edge and the diagonal.
-    for edge in range(start, end - clear_size, KEYS):
-        block = tl.where(edge < clear_start, edge, edge + clear_size)
-        key = tl.multiple_of(block, KEYS) + tl.arange(0, KEYS)
-        wanted = (key >= oldest) & (key < end)
+    for edge in range(start, end - clear):
+        key = tl.where(edge < clear_start, edge, edge + clear) * KEYS + tl.arange(0, KEYS)
+        wanted = _within(key - oldest, latest + 1 - oldest)
         k, v = _gather(kv, table, page_stride, key, wanted, HEAD_SIZE, PAGE_SIZE, DIMS)
-        visible = (key[None, :] <= position[:, None]) & (key[None, :] > position[:, None] - window)
+        visible = _within(position[:, None] - key[None, :], window)
         mixed, total, peak = _fold(mixed, total, peak, q, k, v, visible, SCALE, SOFTCAP)
 
     mixed *= tl.where(total > 0, 1 / total, 0.0)[:, None]
     out_row = token * (KV_HEADS * GROUP) + head
-    shared_row = out_row - first * (KV_HEADS * GROUP)
+    out_base = (tile_token * KV_HEADS + kv_head) * GROUP
+    shared_base = out_base - first * (KV_HEADS * GROUP)
+    runs = tl.maximum((blocks + run - 1) // run, 1)
     if ways > 1 and way == 0:
-        tl.store(part_counts + shared_row, runs, real)
+        tl.store(part_counts + shared_base + out_row, runs, real)
     if runs == 1:
-        tl.store(out + out_row[:, None] * HEAD_SIZE + dim, mixed, inside)
+        tl.store(out + out_base * HEAD_SIZE + (out_row[:, None] * HEAD_SIZE + dim), mixed, inside)
     else:
-        part = shared_row * ways + way
-        tl.store(parts + part[:, None] * HEAD_SIZE + dim, mixed, inside)
+        part = (shared_base.to(tl.int32) + out_row) * ways + way
+        tl.store(parts + (part[:, None] * HEAD_SIZE + dim), mixed, inside)
         tl.store(log_totals + part, peak + tl.log2(total), real)
 
 
@@ -147,6 +150,12 @@ def _locate(
 
 
 @triton.jit
+def _within(x: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """0 <= x < limit, in one comparison."""
+    return x.to(tl.uint32) < limit.to(tl.uint32)
+
+
+@triton.jit
 def _gather(
     kv: tl.tensor,
     table: tl.tensor,
@@ -162,6 +171,7 @@ def _gather(
     inside = dim < HEAD_SIZE
     if wanted is not None:
         inside &= wanted[:, None]
+    key = key.to(tl.uint32)  # Makes the division a shift.
     page = tl.load(table + key // PAGE_SIZE, wanted).to(tl.int64)
     keys = kv + (page * page_stride + key % PAGE_SIZE * HEAD_SIZE)[:, None] + dim
     return tl.load(keys, inside, 0.0), tl.load(keys + PAGE_SIZE * HEAD_SIZE, inside, 0.0)

@@ -22,6 +22,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, add: Tensor | None) -> Tenso
         WIDTH=width,
         BLOCK=block,
         num_warps=min(max(block // 512, 1), 16),
+        enable_fp_fusion=True,
     )
     return out
 
@@ -54,7 +55,9 @@ def _rms_norm(
 def silu_mul(x: Tensor) -> Tensor:
     rows, width, block = x.shape[0], x.shape[1] // 2, 1024
     out = x.new_empty(rows, width)
-    _silu_mul[(rows * ceil_div(width, block),)](out, x, x.stride(0), WIDTH=width, BLOCK=block)
+    _silu_mul[(rows * ceil_div(width, block),)](
+        out, x, x.stride(0), WIDTH=width, BLOCK=block, enable_fp_fusion=True
+    )
     return out
 
 

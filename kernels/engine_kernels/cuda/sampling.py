@@ -27,7 +27,9 @@ def sample(logits: Tensor, how: Sampling, tokens: Tensor, logprobs: Tensor) -> N
     chunks = power_of_two(used)
     summaries = logits.new_empty((rows, 4, chunks), dtype=torch.float32)
     shape = {"VOCABULARY": vocabulary, "CHUNK": chunk, "CHUNKS": chunks}
-    _summarize[(rows, used)](summaries, logits, logits.stride(0), how.temperature, **shape)
+    _summarize[(rows, used)](
+        summaries, logits, logits.stride(0), how.temperature, **shape, enable_fp_fusion=True
+    )
     _choose[(rows,)](
         tokens,
         logprobs,
@@ -42,6 +44,7 @@ def sample(logits: Tensor, how: Sampling, tokens: Tensor, logprobs: Tensor) -> N
         WIDTH=min(LOGITS_PER_LOAD // chunks, chunk),
         SPARE_BITS=round(23 + math.log2(torch.finfo(logits.dtype).eps)),
         num_warps=16,
+        enable_fp_fusion=True,
     )
 
 

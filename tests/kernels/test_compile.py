@@ -1,0 +1,94 @@
+"""What the CUDA backend launches compiles for real chips, once, into sound machine code."""
+
+import json
+import os
+import subprocess
+import sys
+from functools import cache
+
+import pytest
+
+pytest.importorskip("triton")
+
+from tests.kernels.builds import MODELS
+
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227}
+HALVES = ("bfloat16", "float16")
+QUICK = [("llama-8b", dtype, chip) for dtype in HALVES for chip in (80, 90)]
+WIDE = [
+    *((model, "bfloat16", chip) for model in MODELS for chip in (80, 86, 90)),
+    *((model, "float16", 89) for model in ("llama-8b", "gemma-9b")),
+    *((model, "float32", chip) for model in ("llama-8b", "gemma-9b") for chip in (86, 90)),
+]
+
+
+def over(keep=lambda dtype, chip: True):
+    targets = [
+        pytest.param(target, marks=() if target in QUICK else pytest.mark.full)
+        for target in dict.fromkeys(QUICK + WIDE)
+        if keep(*target[1:])
+    ]
+    return pytest.mark.parametrize("target", targets, ids=lambda t: "{}-{}-sm{}".format(*t))
+
+
+@cache
+def builds(target):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-m", "tests.kernels.builds", *map(str, target)]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def named(target, *names):
+    found = [build for build in builds(target) if build["name"] in names]
+    assert {build["name"] for build in found} == set(names)
+    return found
+
+
+def loops_over(build, prefix):
+    return [name for name in build["looped"] if name.startswith(prefix)]
+
+
+@over()
+def test_every_variant_fits_in_shared_memory(target):
+    assert max(build["shared_bytes"] for build in builds(target)) <= SHARED_KIB[target[2]] * 1024
+
+
+@over()
+def test_one_mixed_step_compiles_all_that_any_step_launches(target):
+    assert [build["name"] for build in builds(target) if build["late"]] == []
+
+
+@over(lambda dtype, chip: dtype in HALVES and chip == 90)
+def test_no_loop_spills_registers(target):
+    for build in builds(target):
+        assert not loops_over(build, ("LDL", "STL")), build["name"]
+        # Triton 3.6 parks a few of prefill's output addresses until its loops have ended.
+        assert build["spilled_bytes"] <= 64, build["name"]
+
+
+@over(lambda dtype, chip: dtype in HALVES)
+def test_attention_uses_the_matrix_units(target):
+    assert loops_over(*named(target, "decode"), "HMMA")
+    assert loops_over(*named(target, "prefill"), "HGMMA" if target[2] == 90 else "HMMA")
+
+
+@over(lambda dtype, chip: dtype in HALVES)
+def test_attention_copies_pages_16_bytes_at_a_time_while_it_computes(target):
+    for build in named(target, "decode", "prefill"):
+        assert any(".128" in copy for copy in loops_over(build, "LDGSTS")), build["name"]
+        assert build["copies_left_in_flight"] >= 2, build["name"]
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_row_kernels_move_16_bytes_at_a_time(dtype):
+    for build in named(("llama-8b", dtype, 90), "rms_norm", "silu_mul", "rope_and_store"):
+        narrow = {access for access in build["memory_accesses"] if ".v4." not in access}
+        assert narrow <= {"ld.global.b32"}, build["name"]  # Positions and slots.
+
+
+def test_three_decode_programs_share_an_h100_processor():
+    (decode,) = named(("llama-8b", "bfloat16", 90), "decode")
+    assert 3 * (decode["shared_bytes"] + 1024) <= 228 * 1024
+    assert 3 * 128 * decode["registers"] <= 65536
