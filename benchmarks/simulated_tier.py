@@ -1,0 +1,88 @@
+"""The hit rate of one tier on a trace, under the product's policy and two yardsticks."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
+
+from benchmarks.mooncake import Request
+from tiers.eviction import EvictionQueue
+from tiers.ranking import Ranker
+
+Chain = list[bytes]
+
+
+class SimulatedTier:
+    """A tier that holds keys and no bytes."""
+
+    def __init__(self, capacity: int) -> None:
+        self.ranks: dict[bytes, float] = {}
+        self._capacity = capacity
+        self._queue: EvictionQueue[float] = EvictionQueue()
+
+    def serve(self, keys: Chain, ranks: Sequence[float], *, demote: bool = False) -> int:
+        """Offer a prompt's pages, and return how many were there as an unbroken prefix.
+
+        As in the real tiers a page keeps its highest rank, unless `demote` is set.
+        """
+        found = len(list(takewhile(self.ranks.__contains__, keys)))
+        for key, rank in zip(keys, ranks, strict=True):
+            if key in self.ranks:
+                if rank < self.ranks[key] and not demote:
+                    continue
+            elif len(self.ranks) == self._capacity:
+                lowest, victim = self._queue.lowest()
+                if rank < lowest:
+                    break
+                self._queue.discard(victim)
+                del self.ranks[victim]
+            self.ranks[key] = rank
+            self._queue.put(key, rank)
+        return found
+
+
+def page_keys(trace: Sequence[Request]) -> list[Chain]:
+    """Each request's keys. Like the product's, a key stands for a block and all before it."""
+    known: dict[tuple[bytes, int], bytes] = {}
+    chains = []
+    for request in trace:
+        key = b""
+        chain = []
+        for block in request.hash_ids:
+            key = known.setdefault((key, block), len(known).to_bytes(8))
+            chain.append(key)
+        chains.append(chain)
+    return chains
+
+
+def hit_rate(trace: Sequence[Request], capacity: int, policy: str) -> float:
+    """The share of blocks found as part of an unbroken prefix, under one of `POLICIES`."""
+    chains = page_keys(trace)
+    ranks: Iterable[list[float]]
+    if policy == "ours":
+        ranks = map(Ranker(capacity).rank, chains, (request.timestamp / 1000 for request in trace))
+    else:
+        ranks = {"lru": _by_last_use, "oracle": _by_next_use}[policy](chains)
+    tier = SimulatedTier(capacity)
+    found = sum(
+        tier.serve(chain, chain_ranks, demote=policy == "oracle")
+        for chain, chain_ranks in zip(chains, ranks, strict=True)
+    )
+    return found / max(sum(map(len, chains)), 1)
+
+
+def _by_last_use(chains: Sequence[Chain]) -> Iterator[list[float]]:
+    for index, chain in enumerate(chains):
+        yield [index - depth / len(chain) for depth in range(len(chain))]
+
+
+def _by_next_use(chains: Sequence[Chain]) -> Iterator[list[float]]:
+    longest = max(map(len, chains), default=0)
+    next_use: dict[bytes, int] = {}
+    ranks = []
+    for index, chain in reversed(list(enumerate(chains))):
+        uses = [next_use.get(key, len(chains)) for key in chain]
+        ranks.append([-use - depth / longest for depth, use in enumerate(uses)])
+        next_use.update(dict.fromkeys(chain, index))
+    return reversed(ranks)
+
+
+POLICIES = ("ours", "lru", "oracle")
