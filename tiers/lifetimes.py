@@ -16,6 +16,7 @@ HORIZON = 32 * TICKS_PER_TURNOVER
 """The age at which a page is taken to be gone for good."""
 
 _DECAY = 1 - 1 / HORIZON
+_LEAD_DECAY = 1 - 1 / TICKS_PER_TURNOVER
 # The average over all classes counts for as much as this many returns of a class's own.
 _PRIOR_RETURNS = 3
 
@@ -37,6 +38,11 @@ class Lifetimes:
         self._stayed_away = np.zeros((classes, HORIZON))
         self._returned_squares = 0.0
         self._elapsed = 0.0
+        # The lifetimes in force, and the hits they have lately won over LRU.
+        self._lru_lifetime = 0
+        self._lifetimes = [0] * classes
+        self._lead = 0.0
+        self._lead_variance = 0.0
 
     def arrive(self, page_class: int, pages: int) -> None:
         """These pages have just been used, and begin to wait for their next use."""
@@ -48,25 +54,48 @@ class Lifetimes:
         self._waiting[page_class, age] -= pages
         self._returned[page_class, age] += pages
         self._returned_squares += pages * pages
+        won = pages * ((age < self._lifetimes[page_class]) - (age < self._lru_lifetime))
+        self._lead += won
+        self._lead_variance += won * won
 
     def tick(self) -> None:
         """Age every waiting page by one tick."""
         self.ticks += 1
-        self._elapsed = (self._elapsed + 1) * _DECAY
+        self._elapsed += 1
         self._stayed_away += self._waiting
         self._waiting[:, 1:] = self._waiting[:, :-1]
         self._waiting[:, 0] = 0
-        for evidence in (self._arrived, self._returned, self._stayed_away):
-            evidence *= _DECAY
-        self._returned_squares *= _DECAY
+        self._fade(_DECAY)
+        self._lead *= _LEAD_DECAY
+        self._lead_variance *= _LEAD_DECAY**2
+
+    def losing_to_lru(self) -> bool:
+        """Whether the lifetimes in force have lately done worse than chance can explain."""
+        return self._lead < -2 * math.sqrt(self._lead_variance)
+
+    def start_over(self) -> None:
+        """Keep just a hint of what was learned, because the workload has changed."""
+        self._fade(0.1)
+        self._lead = self._lead_variance = 0.0
 
     def lru_reach(self) -> int:
         """The age from which an LRU cache would no longer hold every page."""
         return int(self._waiting.sum(axis=0).cumsum().searchsorted(self._capacity, side="right"))
 
-    def extensions(self) -> list[int]:
-        """For each class, how many ticks longer (or shorter) than under LRU it should stay."""
-        no_change = [0] * len(self._arrived)
+    def revise(self) -> list[int]:
+        """For each class, how many ticks longer (or shorter) than under LRU it should now stay."""
+        self._lru_lifetime, self._lifetimes = self._solve()
+        return [lifetime - self._lru_lifetime for lifetime in self._lifetimes]
+
+    def _fade(self, factor: float) -> None:
+        for evidence in (self._arrived, self._returned, self._stayed_away):
+            evidence *= factor
+        self._returned_squares *= factor
+        self._elapsed *= factor
+
+    def _solve(self) -> tuple[int, list[int]]:
+        """The lifetime that LRU gives every page, and the best one for each class."""
+        no_change = 0, [0] * len(self._arrived)
         late_returns = self._returned[:, 1:].sum()
         if late_returns < 1:
             return no_change
@@ -87,7 +116,7 @@ class Lifetimes:
         gain = (profit.max(axis=1) - profit[:, lru]).sum() * self._elapsed
         if gain < math.sqrt(late_returns * self._run_length()) / 2:
             return no_change
-        return (profit.argmax(axis=1) - lru).tolist()
+        return lru, profit.argmax(axis=1).tolist()
 
     def _rent(self, hits: Table, room: Table) -> float:
         """The lowest price of room, in hits, at which the classes' best lifetimes all fit."""

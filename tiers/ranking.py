@@ -127,7 +127,10 @@ class Ranker:
         for key in list(takewhile(lambda key: history[key].tick <= too_old, history)):
             del history[key]
         self._lru_reach = self._lifetimes.lru_reach()
-        self._bonuses = self._clock.grant(self._lifetimes.extensions())
+        if self._lifetimes.losing_to_lru():
+            self._lifetimes.start_over()
+            self._clock.skip_bonuses(due_by=math.inf)
+        self._bonuses = self._clock.grant(self._lifetimes.revise())
 
 
 class _Clock:
@@ -139,7 +142,9 @@ class _Clock:
         self._tick = 0
         self._tick_began = -math.inf
         self._tick_lengths: deque[float] = deque(maxlen=4 * TICKS_PER_TURNOVER)
-        self._promises: deque[tuple[int, float]] = deque()  # A tick, and a rank to pass by it.
+        self._top_extension = 0
+        self._top_bonus = 0.0
+        self._granted: deque[tuple[int, float]] = deque()  # A tick, and a rank to pass by then.
 
     def advance(self, now: float, pages: int) -> float:
         """The time for a prompt. It outranks the last even if the wall clock stops or goes back."""
@@ -152,11 +157,17 @@ class _Clock:
     def tick(self, tick: int) -> None:
         """Note that the count of ticks has risen to `tick`."""
         self._tick_lengths.append((self._time - self._tick_began) / (tick - self._tick))
-        # A bonus given in a quiet hour would outlast its purpose in a busy one. Stored ranks cannot
-        # be lowered, so the clock skips past those that have had twice the ticks they were owed.
-        while self._promises and self._promises[0][0] <= tick:
-            self._time = max(self._time, self._promises.popleft()[1])
-        self._tick, self._tick_began = tick, self._time
+        self._tick = tick
+        # A bonus given in a quiet hour would outlast its purpose in a busy one, so it gets no more
+        # than twice the ticks that it stood for.
+        self._granted.append((tick + 2 * self._top_extension, self._time + self._top_bonus))
+        self.skip_bonuses(due_by=tick)
+
+    def skip_bonuses(self, due_by: float) -> None:
+        """End old bonuses. A stored rank cannot be lowered, so the clock passes it instead."""
+        while self._granted and self._granted[0][0] <= due_by:
+            self._time = max(self._time, self._granted.popleft()[1])
+        self._tick_began = self._time
 
     def grant(self, extensions: Sequence[int]) -> list[float]:
         """Turn extensions, in ticks, into bonuses, in seconds."""
@@ -164,7 +175,7 @@ class _Clock:
         seconds = median_low(self._tick_lengths)
         most = max(self._latest_wall_time + MAX_BONUS - self._time, 0.0)
         bonuses = [_whole_steps(min(max(n * seconds, -MAX_BONUS), most)) for n in extensions]
-        self._promises.append((self._tick + 2 * max(extensions), self._time + max(bonuses)))
+        self._top_extension, self._top_bonus = max(extensions), max(bonuses)
         return bonuses
 
 

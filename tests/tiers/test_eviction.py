@@ -1,0 +1,35 @@
+import tracemalloc
+from random import Random
+
+from tiers.eviction import EvictionQueue
+
+
+def test_the_lowest_rank_goes_first_through_any_mix_of_puts_moves_and_discards():
+    rng = Random(0)
+    queue, ranks = EvictionQueue(), {}
+    for _ in range(5000):
+        key = bytes([rng.randrange(40)])
+        if rng.random() < 0.6:
+            # Few distinct ranks, so that keys tie and return to ranks they held before.
+            ranks[key] = float(rng.randrange(10))
+            queue.put(key, ranks[key])
+        else:
+            ranks.pop(key, None)
+            queue.discard(key)
+        assert len(queue) == len(ranks)
+        if ranks:
+            assert queue.lowest() == min((rank, key) for key, rank in ranks.items())
+
+
+def test_a_page_that_is_used_forever_does_not_grow_the_queue():
+    queue = EvictionQueue()
+    queue.put(b"cold", 0.0)
+    tracemalloc.start()
+    try:
+        for use in range(1, 20_000):
+            queue.put(b"hot", float(use))
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < 10_000
+    assert queue.lowest() == (0.0, b"cold")

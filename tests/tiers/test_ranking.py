@@ -1,0 +1,137 @@
+import pickle
+from itertools import accumulate, pairwise
+from random import Random
+
+import pytest
+
+from benchmarks.mooncake import Request
+from benchmarks.simulated_tier import SimulatedTier, hit_rate, page_keys
+from benchmarks.synthetic_traces import WORKLOADS, synthesize
+from tiers.ranking import MAX_BONUS, STEP, Ranker
+
+TODAY = 1.8e9
+DAY = 24 * 3600
+
+# The gap, in seconds, before the nth request.
+CLOCKS = {
+    "steady": lambda n: 1,
+    "stopped": lambda n: 0,
+    "steps back": lambda n: -DAY if n == 1000 else 1,
+    "pauses": lambda n: 5 * DAY if n % 300 == 0 else 1,
+    "speeds up": lambda n: 3600 if n < 1000 else 0.01,
+    "slows down": lambda n: 0.01 if n < 1000 else 60,
+}
+
+
+def timed(trace, clock):
+    times = accumulate(map(CLOCKS[clock], range(len(trace))))
+    return [
+        Request(1000 * (TODAY + time), request.hash_ids)
+        for time, request in zip(times, trace, strict=True)
+    ]
+
+
+def gain_over_lru(trace, capacity):
+    return hit_rate(trace, capacity, "ours") - hit_rate(trace, capacity, "lru")
+
+
+def test_with_no_evidence_a_rank_is_the_time_of_use():
+    ranker = Ranker(100)
+    assert ranker.rank([], TODAY) == []
+    for second in range(1, 100):
+        keys = [bytes([second, depth]) for depth in range(3)]
+        now = TODAY + second
+        assert ranker.rank(keys, now) == [now, now - STEP, now - 2 * STEP]
+
+
+@pytest.mark.parametrize(
+    ("capacity", "clock"),
+    [(1, "steady"), (4, "steady"), (5000, "steady"), *((300, clock) for clock in CLOCKS)],
+)
+def test_ranks_fall_along_a_prompt_and_stay_near_the_present(capacity, clock):
+    trace = timed(synthesize("chat", 1500 if capacity > 4 else 200), clock)
+    ranker, latest = Ranker(capacity), 0
+    for request, keys in zip(trace, page_keys(trace), strict=True):
+        now = request.timestamp / 1000
+        latest = max(latest, now)
+        ranks = ranker.rank(keys, now)
+        assert len(ranks) == len(keys)
+        assert all(parent - child >= STEP for parent, child in pairwise(ranks))
+        assert abs(ranks[0] - latest) <= MAX_BONUS + 1
+
+
+def test_a_tier_never_gives_up_a_parent_before_its_child():
+    trace = synthesize("zipf", 1500)
+    ranker, tier, parents = Ranker(150), SimulatedTier(150), {}
+    for request, keys in zip(trace, page_keys(trace), strict=True):
+        parents.update(zip(keys[1:], keys, strict=False))
+        tier.serve(keys, ranker.rank(keys, TODAY + request.timestamp / 1000))
+        assert all(parents[key] in tier.ranks for key in tier.ranks if key in parents)
+
+
+@pytest.mark.parametrize(("capacity", "prompt_pages"), [(64, 20), (20_000, 4000)])
+def test_memory_stops_growing(capacity, prompt_pages):
+    rng, ranker, sizes = Random(0), Ranker(capacity), []
+    for second in range(400):
+        start = rng.getrandbits(60)
+        ranker.rank(range(start, start + prompt_pages), TODAY + second)
+        if second in (199, 399):
+            sizes.append(len(pickle.dumps(ranker)))
+    assert sizes[1] < 1.05 * sizes[0]
+    assert sizes[1] < 3_000_000
+
+
+@pytest.mark.parametrize(
+    ("workload", "least_gain"),
+    {
+        "zipf": 0.05,
+        "chat": 0.01,
+        "scans": 0.1,
+        "twice": 0.05,
+        "cyclic": 0,
+        "shifting": 0,
+        # LRU cannot be beaten on these, and chance may go either way.
+        "agents": -0.003,
+        "recency": -0.003,
+    }.items(),
+)
+def test_it_beats_lru_where_reuse_has_a_pattern_and_matches_it_elsewhere(workload, least_gain):
+    assert gain_over_lru(synthesize(workload, 4000), 800) >= least_gain
+
+
+@pytest.mark.parametrize("clock", CLOCKS)
+def test_it_beats_lru_on_any_clock(clock):
+    assert gain_over_lru(timed(synthesize("zipf", 2500), clock), 500) > 0.03
+
+
+@pytest.mark.parametrize("clock", ["steady", "steps back", "speeds up"])
+def test_it_catches_up_with_lru_after_the_workload_changes(clock):
+    trace = timed(synthesize("zipf", 1000) + synthesize("agents", 1750), clock)
+    before = trace[:-500]
+
+    def blocks(requests):
+        return sum(len(request.hash_ids) for request in requests)
+
+    lead, earlier_lead = (gain_over_lru(part, 500) * blocks(part) for part in (trace, before))
+    assert (lead - earlier_lead) / blocks(trace[-500:]) > -0.005
+
+
+def test_smaller_pages_do_not_change_the_outcome():
+    trace = synthesize("scans", 1500)
+    split = [
+        Request(request.timestamp, [block for block in request.hash_ids for _ in range(8)])
+        for request in trace
+    ]
+    coarse = hit_rate(trace, 800, "ours")
+    assert coarse > hit_rate(trace, 800, "lru") + 0.05
+    assert hit_rate(split, 8 * 800, "ours") == pytest.approx(coarse, abs=0.02)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("seed", [1, 2, 3])
+@pytest.mark.parametrize("capacity", [50, 200, 800, 2400, 6000])
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_it_is_never_far_below_lru(workload, capacity, seed):
+    # What was learned from one workload costs hits on the next, until it is unlearned.
+    allowance = 0.025 if workload in ("shifting", "changing") else 0.003
+    assert gain_over_lru(synthesize(workload, 6000, seed), capacity) >= -allowance
