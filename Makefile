@@ -1,0 +1,25 @@
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: serve test test-full lint
+
+serve: .venv/installed
+	$(BIN)/python -m engine serve $(MODEL) $(ARGS)
+
+test: lint
+	$(BIN)/pytest -q
+
+test-full: lint
+	$(BIN)/pytest -q -m ""
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/installed: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
+	touch $@

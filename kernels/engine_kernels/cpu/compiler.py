@@ -1,0 +1,55 @@
+"""Compiling kernels with Numba, and keeping the machine code between runs."""
+
+import functools
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import torch
+from numba import types
+
+from engine_kernels.cpu.vectors import BFLOAT16, FLOAT16
+
+Pointer = Any
+"""What a tensor operand is inside a kernel: the address of its first element."""
+
+_OPERANDS = {
+    int: types.int64,
+    float: types.float32,
+    torch.int32: types.CPointer(types.int32),
+    torch.float32: types.CPointer(types.float32),
+    torch.float16: types.CPointer(FLOAT16),
+    torch.bfloat16: types.CPointer(BFLOAT16),
+}
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
+
+inline: Callable[[Callable[..., Any]], Any] = numba.njit(
+    forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS
+)
+"""Marks a function that kernels call."""
+
+
+@functools.cache
+def compile_kernel(kernel: Callable[..., None], operands: tuple[object, ...]) -> Any:
+    """Compile `kernel(item, *operands)` to a C function. An operand is a type or a tensor dtype."""
+    return compile_function(kernel, types.void(types.int64, *(_OPERANDS[o] for o in operands)))
+
+
+def compile_function(function: Callable[..., Any], signature: Any) -> Any:
+    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_cache_folder())
+    try:
+        return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+    finally:
+        numba.config.CACHE_DIR = usual
+
+
+@functools.cache
+def _cache_folder() -> Path:
+    """A folder for exactly these sources, as Numba does not notice a change in an imported file."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    base = Path(numba.config.CACHE_DIR or user_cache / "kvtier" / "kernels")
+    return base / hashlib.sha256(sources).hexdigest()[:16]

@@ -1,0 +1,96 @@
+"""Matrix products over packed weights.
+
+A weight is cut into panels of PANEL outputs, each stored as [inputs, PANEL]. Every output is one
+chain of fused multiply-adds over the inputs in order, whichever tile computes it.
+"""
+
+from typing import Any
+
+import torch
+from numba.core.registry import cpu_target
+from torch import Tensor
+
+from engine_kernels.cpu.compiler import Pointer, inline
+from engine_kernels.cpu.vectors import add_outer, prefetch, scratch, store_tile, zero_tile
+
+# Six rows of a panel fill the registers: 12 of AVX2's 16, and 24 of AVX-512's or NEON's 32.
+ROWS = 6
+PANEL = 64 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 16
+
+_PREFETCH = 128 * PANEL
+
+
+def pack(weight: Tensor, panels: Tensor) -> None:
+    """Copy `weight` into `panels`, which are [panels, inputs, PANEL] and hold zeros."""
+    if spare := -len(weight) % PANEL:
+        weight = torch.cat([weight, weight.new_zeros(spare, weight.shape[1])])
+    # bfloat16 outputs i and i + PANEL / 2 share a word, as `add_outer` expects.
+    share = 2 if panels.dtype == torch.bfloat16 else 1
+    source = weight.view(len(panels), share, PANEL // share, -1).permute(0, 3, 2, 1)
+    panels.view(source.shape).copy_(source)
+
+
+@inline
+def _multiply(
+    sums: Any, x: Pointer, x_stride: int, panel: Pointer, inputs: int, y: Pointer, y_stride: int
+) -> None:
+    for k in range(0, inputs, 2):
+        at = panel + k * PANEL
+        prefetch(at + _PREFETCH)
+        sums = add_outer(sums, x + k, x_stride, at)
+        sums = add_outer(sums, x + k + 1, x_stride, at + PANEL)
+    store_tile(y, y_stride, sums)
+
+
+def linear(
+    item: int,
+    x: Pointer,
+    x_stride: int,
+    weight: Pointer,
+    y: Pointer,
+    rows: int,
+    inputs: int,
+    panels: int,
+    rows_per_item: int,
+    panels_per_item: int,
+) -> None:
+    """One block of rows against one run of panels."""
+    block, run = divmod(item, (panels + panels_per_item - 1) // panels_per_item)
+    stop = min(rows, (block + 1) * rows_per_item)
+    y_stride = panels * PANEL
+    for index in range(run * panels_per_item, min(panels, (run + 1) * panels_per_item)):
+        panel = weight + index * inputs * PANEL
+        row = block * rows_per_item
+        while row < stop:
+            a, c = x + row * x_stride, y + row * y_stride + index * PANEL
+            left = stop - row
+            # Short tiles wait on their own sums, so seven or eight rows go as 4 + 3 or 4 + 4.
+            if left == ROWS or left > 8:
+                _multiply(zero_tile(ROWS, PANEL), a, x_stride, panel, inputs, c, y_stride)
+                row += ROWS
+            elif left == 5:
+                _multiply(zero_tile(5, PANEL), a, x_stride, panel, inputs, c, y_stride)
+                row += 5
+            elif left >= 4:
+                _multiply(zero_tile(4, PANEL), a, x_stride, panel, inputs, c, y_stride)
+                row += 4
+            elif left == 3:
+                _multiply(zero_tile(3, PANEL), a, x_stride, panel, inputs, c, y_stride)
+                row += 3
+            elif left == 2:
+                _multiply(zero_tile(2, PANEL), a, x_stride, panel, inputs, c, y_stride)
+                row += 2
+            else:
+                _multiply(zero_tile(1, PANEL), a, x_stride, panel, inputs, c, y_stride)
+                row += 1
+
+
+def embed(row: int, weight: Pointer, tokens: Pointer, y: Pointer, inputs: int) -> None:
+    """Read one row back out of a packed weight, so that a tied head is stored only once."""
+    index, lane = divmod(tokens[row], PANEL)
+    one, widened = scratch(1), scratch(PANEL)
+    one[0] = 1.0
+    for k in range(inputs):
+        at = weight + (index * inputs + k) * PANEL
+        store_tile(widened, 0, add_outer(zero_tile(1, PANEL), one, 0, at))
+        y[row * inputs + k] = widened[lane]
