@@ -1,0 +1,117 @@
+"""The disk's cap, order and floor, and what happens when it is slow."""
+
+import asyncio
+import hashlib
+import random
+import shutil
+import stat
+import threading
+
+import pytest
+
+from tiers.disk_store import JOURNAL_ROOM, DiskStore, Entry
+from tiers.disk_writer import DiskWriter
+from tiers.host import HostTier
+from tiers.pages import PageRef
+from tiers.ranking import STEP
+
+PAGE = 100_000
+CAP = JOURNAL_ROOM + 1_100_000  # ten pages and the index
+
+
+def key(*name):
+    return hashlib.sha256(repr(name).encode()).digest()
+
+
+def chain(name, length, rank):
+    keys = [key(name, depth) for depth in range(length)]
+    return [
+        Entry(k, rank - STEP * depth, None, memoryview(k * (PAGE // 32)))
+        for depth, k in enumerate(keys)
+    ]
+
+
+def present(store, name, length=12):
+    return store.count_present(key(name, depth) for depth in range(length))
+
+
+def test_pages_and_their_order_survive_a_restart(tmp_path):
+    store = DiskStore(tmp_path, CAP)
+    for name, rank in (("a", 1), ("b", 2), ("a", 3)):
+        store.save(chain(name, 5, rank))
+    store = DiskStore(tmp_path, CAP)
+    assert store.save(chain("c", 3, 4)) == (3, 0, 3)
+    assert [present(store, name) for name in "abc"] == [5, 2, 3]
+    page = memoryview(bytearray(PAGE))
+    assert store.read(key("a", 4), page)
+    assert page == chain("a", 5, 1)[4].page
+
+
+def test_the_cap_holds_and_no_parent_goes_before_its_child(tmp_path):
+    store, dice = DiskStore(tmp_path, CAP), random.Random(0)
+    for now in range(150):
+        store.save(chain(dice.randrange(6), dice.randint(1, 12), now + dice.randrange(5)))
+        assert sum(path.stat().st_blocks * 512 for path in tmp_path.rglob("*")) <= CAP
+        assert sum(present(store, name) for name in range(6)) == store.usage().pages
+    assert store.usage().pages == 10
+
+
+def test_a_smaller_cap_is_met_by_tidying(tmp_path):
+    DiskStore(tmp_path, 10 * CAP).save(chain("a", 30, 1))
+    store = DiskStore(tmp_path, CAP)
+    list(store.tidy())
+    assert present(store, "a") == len(list(tmp_path.glob("v1/pages/*"))) == 10
+
+
+def test_at_the_floor_of_free_space_the_cache_stops_growing(tmp_path, monkeypatch):
+    store = DiskStore(tmp_path / "used", CAP)
+    store.save(chain("a", 4, 1))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: (1 << 40, 0, 1 << 30))
+    store.save(chain("b", 3, 2))
+    assert (present(store, "a"), present(store, "b")) == (1, 3)
+    with pytest.raises(OSError, match="too little free space"):
+        DiskStore(tmp_path / "empty", CAP).save(chain("a", 1, 1))
+
+
+def test_only_its_owner_can_read_the_folder(tmp_path):
+    DiskStore(tmp_path / "new", CAP)
+    assert {stat.S_IMODE((tmp_path / f).stat().st_mode) for f in ("new", "new/v1")} == {0o700}
+
+
+def test_an_index_that_is_not_a_database_is_replaced(tmp_path):
+    (tmp_path / "v1").mkdir()
+    (tmp_path / "v1/cache.db").write_bytes(b"nonsense" * 1000)
+    assert DiskStore(tmp_path, CAP).save(chain("a", 2, 1)).written == 2
+
+
+async def test_a_folder_that_cannot_be_made_is_tried_again(tmp_path, caplog):
+    (tmp_path / "cache").write_text("a file is in the way")
+    writer = DiskWriter(tmp_path / "cache", CAP, HostTier(4, PAGE))
+    await writer.open()
+    assert (writer.store, len(caplog.records)) == (None, 1)
+    (tmp_path / "cache").unlink()
+    while not writer.health.may_try:
+        await asyncio.sleep(0.05)
+    writer.add([PageRef(key(0), 0, 1, 1)])
+    await writer.flush()
+    assert writer.store is not None
+
+
+async def test_a_stuck_disk_takes_half_of_the_host_at_most_and_skips_the_rest(
+    tmp_path, monkeypatch
+):
+    moving, save = threading.Event(), DiskStore.save
+    monkeypatch.setattr(DiskStore, "save", lambda *args: moving.wait() and save(*args))
+    host = HostTier(8, PAGE)
+    writer = DiskWriter(tmp_path, 100 * CAP, host)
+    await writer.open()
+    for index in range(40):
+        (slot,) = host.pool.allocate(1)
+        host.pool.publish(slot, key(index), index)
+        writer.add([PageRef(key(index), 0, index, index)])
+        host.pool.release([slot])
+        await asyncio.sleep(0.001)
+        assert host.pool.available >= 4
+    moving.set()
+    await writer.flush()
+    assert (writer.written, writer.skipped, host.pool.available) == (8, 32, 8)

@@ -1,0 +1,62 @@
+"""One block of host memory, cut into pages."""
+
+import contextlib
+import math
+import mmap
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+
+_MAP_HUGETLB = 0x40000
+_HUGEPAGE = 2 << 20
+_PROBE = 8 * _HUGEPAGE
+_SLAB = 1 << 30
+
+
+class Arena:
+    """`count` pages on the largest memory pages to be had. `backing` says which those were.
+
+    Only reserved hugepages are taken at once. Other memory is taken as it is first written.
+    """
+
+    def __init__(self, count: int, page_bytes: int, slab_bytes: int = _SLAB) -> None:
+        memory, self.backing = _map(count * page_bytes)
+        self._pages = memory.reshape(count, page_bytes)
+        self.tensor = torch.from_numpy(self._pages)
+        # Slabs are pinned one by one, so no two may share a page of the system's.
+        unit = mmap.PAGESIZE // math.gcd(mmap.PAGESIZE, page_bytes)
+        self.slab_pages = max(1, slab_bytes // (unit * page_bytes)) * unit
+
+    def view(self, page: int) -> memoryview:
+        return self._pages[page].data
+
+    def slabs(self) -> Iterator[torch.Tensor]:
+        return iter(self.tensor.split(self.slab_pages))
+
+
+def _map(size: int) -> tuple[np.ndarray, str]:
+    whole = -(-size // _HUGEPAGE) * _HUGEPAGE
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            reserved = mmap.mmap(-1, whole, flags=mmap.MAP_PRIVATE | _MAP_HUGETLB)
+            return np.frombuffer(reserved, np.uint8, size), "reserved hugepages"
+    # Only private mappings get transparent hugepages, and only where they are aligned.
+    mapping = mmap.mmap(-1, whole + _HUGEPAGE, flags=mmap.MAP_PRIVATE)
+    memory = np.frombuffer(mapping, np.uint8)
+    memory = memory[-memory.ctypes.data % _HUGEPAGE :][:size]
+    with contextlib.suppress(AttributeError, OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+        before = _transparent_kib()
+        memory[:_PROBE:_HUGEPAGE] = 0
+        if _transparent_kib() > before:
+            return memory, "transparent hugepages"
+    return memory, "plain pages"
+
+
+def _transparent_kib() -> int:
+    totals = Path("/proc/self/smaps_rollup").read_text()
+    return sum(map(int, re.findall(r"AnonHugePages:\s*(\d+)", totals)))

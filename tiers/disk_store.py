@@ -1,0 +1,241 @@
+"""A folder of pages with a size cap, which several processes may share. Every call blocks.
+
+diskcache keeps the index. Files are written and removed only under its write lock, so whoever
+holds the lock sees the true size and can tell an orphan from a write in progress.
+"""
+
+import errno
+import os
+import shutil
+import sqlite3
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import diskcache
+
+from tiers.disk_files import PAGES, PageFiles, file_name, size_on_disk
+from tiers.page_file import FORMAT_VERSION, DamagedPage, read_page
+from tiers.pages import HINTED_SHARE, Hint
+
+JOURNAL_ROOM = 1 << 20
+"""The part of the cap that is left for SQLite's journal."""
+
+_FREE_FLOOR = 1 << 30
+_LOCK_SECONDS = 5
+_SETTINGS = {
+    "eviction_policy": "none",
+    "cull_limit": 0,
+    "statistics": 0,
+    "tag_index": 0,
+    "sqlite_mmap_size": 0,  # a mapped file that is cut short would kill the process
+    "sqlite_wal_autocheckpoint": 128,
+    "sqlite_journal_size_limit": JOURNAL_ROOM // 2,
+}
+# With diskcache's own eviction off, three of its columns are ours.
+_RANK, _PRIORITY, _UNTIL = "store_time", "access_count", "access_time"
+_BY_STANDING = f"ORDER BY {_PRIORITY}, {_RANK}"
+_UNHINT = f"UPDATE Cache SET {_PRIORITY} = 0"
+
+
+class Entry(NamedTuple):
+    """A page to keep. Without its bytes, it can only be promoted."""
+
+    key: bytes
+    rank: float
+    hint: Hint | None
+    page: memoryview | None
+
+
+class Saved(NamedTuple):
+    written: int
+    skipped: int
+    evicted: int
+
+
+class Usage(NamedTuple):
+    pages: int
+    bytes: int
+
+
+def folder_in(cache_dir: Path) -> Path:
+    """The part of a cache folder that this format owns. Nothing beside it is ever touched."""
+    return cache_dir / f"v{FORMAT_VERSION}"
+
+
+class DiskStore:
+    def __init__(self, cache_dir: Path, capacity: int) -> None:
+        self._capacity = capacity
+        self._folder = folder_in(cache_dir)
+        for folder in (cache_dir, self._folder, self._folder / PAGES):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._index_file = self._folder / diskcache.core.DBNAME
+        self._cache = self._open_index()
+        self._identity = self._index_file.stat().st_ino
+
+    def count_present(self, keys: Iterable[bytes]) -> int:
+        """How many of `keys` are in the index before the first that is not."""
+        count = 0
+        for key in keys:
+            if not self._has(key):
+                break
+            count += 1
+        return count
+
+    def read(self, key: bytes, page: memoryview) -> bool:
+        """Fill `page`, or return False if it is not here. May raise DamagedPage."""
+        descriptor = self._cache.get(key)
+        if descriptor is None:
+            if self._has(key):
+                raise DamagedPage
+            return False
+        try:
+            read_page(descriptor, key, page)
+        except OSError as error:
+            raise DamagedPage from error
+        finally:
+            os.close(descriptor)
+        return True
+
+    def save(self, entries: Sequence[Entry]) -> Saved:
+        """Promote the pages that are here, and write the others."""
+        with self._cache.transact():
+            before = len(self._cache)
+            self._drop_ended_hints()
+            # Promoting first keeps a page's parents from being evicted to make room for it.
+            absent = [entry for entry in entries if not self._promote(entry)]
+            written = sum(map(self._write, absent))
+            if any(entry.hint for entry in entries):
+                self._drop_weakest_hints()
+            return Saved(written, len(absent) - written, before + written - len(self._cache))
+
+    def drop(self, keys: Iterable[bytes]) -> None:
+        with self._cache.transact():
+            for key in keys:
+                self._sql("DELETE FROM Cache WHERE key = ?", key)
+                if isinstance(key, bytes):
+                    self._cache.disk.remove(file_name(key))
+
+    def clear(self, batch: int = 256) -> int:
+        """Remove every page, letting other processes in between batches. Returns how many."""
+        keys = self.keys()
+        for start in range(0, len(keys), batch):
+            self.drop(keys[start : start + batch])
+        for _ in self.tidy():
+            pass
+        return len(keys)
+
+    def was_replaced(self) -> bool:
+        """Whether the index that this has open is no longer the folder's."""
+        return not self._index_file.exists() or self._index_file.stat().st_ino != self._identity
+
+    def keys(self) -> list[bytes]:
+        return [key for (key,) in self._sql("SELECT key FROM Cache")]
+
+    def usage(self) -> Usage:
+        return Usage(len(self._cache), self._cache.volume())
+
+    def tidy(self, batch: int = 256) -> Iterator[bool]:
+        """Remove files that have no row, and shrink to the cap. Yields after each short step."""
+        with os.scandir(self._folder / PAGES) as files:
+            while names := [file.name for _, file in zip(range(batch), files, strict=False)]:
+                if suspects := self._orphans_among(names):
+                    with self._cache.transact():
+                        for name in self._orphans_among(suspects):
+                            self._cache.disk.remove(f"{PAGES}/{name}")
+                yield True
+        while self._is_over_cap() and (victim := self._lowest()):
+            self.drop([victim[0]])
+            yield True
+
+    def _open_index(self) -> diskcache.Cache:
+        try:
+            return self._connect()
+        except Exception as error:
+            if not means_damaged_index(error):
+                raise
+            discard_index(self._folder)
+            return self._connect()
+
+    def _connect(self) -> diskcache.Cache:
+        self._cache = diskcache.Cache(self._folder, _LOCK_SECONDS, PageFiles, **_SETTINGS)
+        self._sql(f"CREATE INDEX IF NOT EXISTS by_standing ON Cache ({_PRIORITY}, {_RANK})")
+        self._sql(f"CREATE INDEX IF NOT EXISTS by_end ON Cache ({_UNTIL}) WHERE {_PRIORITY} > 0")
+        return self._cache
+
+    def _sql(self, statement: str, *values: object) -> sqlite3.Cursor:
+        return self._cache._sql(statement, values)
+
+    def _has(self, key: bytes) -> bool:
+        return bool(self._sql("SELECT 1 FROM Cache WHERE key = ?", key).fetchall())
+
+    def _orphans_among(self, names: list[str]) -> list[str]:
+        keys = {}
+        for name in names:
+            try:
+                keys[name] = bytes.fromhex(name)
+            except ValueError:
+                continue
+        marks = ",".join("?" * len(keys))
+        known = set(self._sql(f"SELECT key FROM Cache WHERE key IN ({marks})", *keys.values()))
+        return [name for name, key in keys.items() if (key,) not in known]
+
+    def _write(self, entry: Entry) -> bool:
+        if entry.page is None or not self._make_room(entry, size_on_disk(len(entry.page))):
+            return False
+        self._cache.set(entry.key, entry.page)
+        self._sql(f"UPDATE Cache SET {_RANK} = 0, {_UNTIL} = 0 WHERE key = ?", entry.key)
+        return self._promote(entry)
+
+    def _promote(self, entry: Entry) -> bool:
+        columns = ", ".join(f"{name} = max({name}, ?)" for name in (_RANK, _PRIORITY, _UNTIL))
+        values = entry.rank, *(entry.hint or (0, 0)), entry.key
+        return self._sql(f"UPDATE Cache SET {columns} WHERE key = ?", *values).rowcount > 0
+
+    def _lowest(self) -> tuple[bytes, int, float] | None:
+        query = f"SELECT key, {_PRIORITY}, {_RANK} FROM Cache {_BY_STANDING} LIMIT 1"
+        return self._sql(query).fetchone()
+
+    def _is_over_cap(self, adding: int = 0) -> bool:
+        return self._cache.volume() + JOURNAL_ROOM + adding > self._capacity
+
+    def _make_room(self, entry: Entry, size: int) -> bool:
+        """Evict pages that are worth less than `entry` until it fits."""
+        total, _, free = shutil.disk_usage(self._folder)
+        # At the floor the cache stops growing: a page may only take another's place.
+        cramped = free - size < min(_FREE_FLOOR, total // 20)
+        standing = entry.hint.priority if entry.hint else 0, entry.rank
+        while cramped or self._is_over_cap(size):
+            victim = self._lowest()
+            if victim is None and cramped:
+                raise OSError(errno.ENOSPC, "too little free space")
+            if victim is None or victim[1:] >= standing:
+                return False
+            self.drop([victim[0]])
+            cramped = False
+        return True
+
+    def _drop_ended_hints(self) -> None:
+        self._sql(f"{_UNHINT} WHERE {_PRIORITY} > 0 AND {_UNTIL} <= ?", time.time())
+
+    def _drop_weakest_hints(self) -> None:
+        hinted = f"FROM Cache WHERE {_PRIORITY} > 0"
+        ((count, size),) = self._sql(f"SELECT count(*), total(size) {hinted}")
+        if (excess := size - (self._capacity - JOURNAL_ROOM) * HINTED_SHARE) > 0:
+            weakest = f"SELECT rowid {hinted} {_BY_STANDING} LIMIT ?"
+            self._sql(f"{_UNHINT} WHERE rowid IN ({weakest})", int(count * excess / size) + 1)
+
+
+def means_damaged_index(error: BaseException) -> bool:
+    """Whether an error blames what the index holds, rather than a busy, full or closed disk."""
+    if isinstance(error, sqlite3.DatabaseError):
+        code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
+        return code in (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+    return isinstance(error, TypeError | ValueError)  # a row or setting of the wrong type
+
+
+def discard_index(folder: Path) -> None:
+    """Give up a damaged index. Its files become orphans."""
+    for suffix in ("", "-wal", "-shm"):
+        (folder / (diskcache.core.DBNAME + suffix)).unlink(missing_ok=True)

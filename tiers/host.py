@@ -1,0 +1,20 @@
+"""The host tier. Pages on their way to or from the disk pass through it too."""
+
+from tiers.arena import Arena
+from tiers.pool import PagePool
+
+
+class HostTier:
+    """With `caching` off, the arena only carries the disk's pages and keeps none."""
+
+    def __init__(self, count: int, page_bytes: int, caching: bool = True) -> None:
+        self.caching = caching
+        self.page_bytes = page_bytes
+        self.arena = Arena(count, page_bytes)
+        self.pool = PagePool(count, keep=caching)
+
+    def hold(self, key: bytes) -> int | None:
+        """Hold the slot that has this page, if one does."""
+        if (slot := self.pool.find(key)) is not None:
+            self.pool.hold([slot])
+        return slot

@@ -1,0 +1,31 @@
+"""Page keys. A key names everything that a page's bytes depend on, so equal keys mean equal KV."""
+
+import hashlib
+import struct
+from collections.abc import Mapping, Sequence
+
+from tiers.page_file import FORMAT_VERSION
+
+
+def root_key(identity: Mapping[str, str]) -> bytes:
+    """The parent of all first pages. `identity` holds all that changes KV, weights included."""
+    fields = (_field(name, value.encode()) for name, value in sorted(identity.items()))
+    return _digest(_field("format", b"%d" % FORMAT_VERSION), *fields)
+
+
+def salted_key(root: bytes, salt: str | None) -> bytes:
+    """The root of the requests that share a `cache_salt`."""
+    return root if salt is None else _digest(_field("parent", root), _field("salt", salt.encode()))
+
+
+def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
+    packed = struct.pack(f"<{len(tokens)}I", *tokens)
+    return _digest(_field("parent", parent), _field("tokens", packed))
+
+
+def _field(tag: str, value: bytes) -> bytes:
+    return b"%b:%d:%b" % (tag.encode(), len(value), value)
+
+
+def _digest(*fields: bytes) -> bytes:
+    return hashlib.sha256(b"".join(fields)).digest()

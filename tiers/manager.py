@@ -1,0 +1,181 @@
+"""Moving pages between the device, the host and the disk."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tiers.disk_reader import DiskReader
+from tiers.disk_writer import DiskWriter
+from tiers.host import HostTier
+from tiers.pages import DiskStats, MemoryStats, Miss, PageRef, Tier
+from tiers.transfers import Transfers
+
+_WINDOW_BYTES = 32 << 20
+_MAX_WINDOW_PAGES = 128
+_NOTICEABLE_SECONDS = 0.25  # a load frees the device for others, so it wins close contests
+
+
+class Found(NamedTuple):
+    """Where each page of an unbroken prefix came from, and why it ended, if the tiers know."""
+
+    tiers: list[Tier]
+    miss: Miss | None
+
+
+class TierManager:
+    """Pages move in windows, so that reading one overlaps with copying the last to the device."""
+
+    def __init__(self, host: HostTier, transfers: Transfers, writer: DiskWriter | None) -> None:
+        self._host = host
+        self._transfers = transfers
+        self._writer = writer
+        self._reader = DiskReader(writer, host) if writer else None
+        self._window = max(
+            1, min(_WINDOW_BYTES // host.page_bytes, _MAX_WINDOW_PAGES, host.pool.size // 4)
+        )
+        self._windows_from_disk = asyncio.Semaphore(2)
+        self._one_store = asyncio.Lock()
+        self._prefetched: dict[int, bytes] = {}  # by slot, which bounds it
+        self._clearing = 0
+
+    async def fetch(self, pages: Sequence[PageRef], compute_seconds_per_page: float) -> Found:
+        """Copy to the device as many of `pages` as can be had without a gap."""
+        tiers: list[Tier] = []
+        miss = None
+        async with asyncio.TaskGroup() as uploads:
+            while len(tiers) < len(pages) and miss is None:
+                rest = pages[len(tiers) :]
+                slots, source = self._hold_leading(rest), "host"
+                if not slots:
+                    (slots, miss), source = await self._read(rest, compute_seconds_per_page), "disk"
+                if not slots:
+                    break
+                for page, slot in zip(rest, slots, strict=False):
+                    early = self._prefetched.pop(slot, None) == page.key
+                    tiers.append(
+                        "host" if source == "host" and self._host.caching and not early else "disk"
+                    )
+                upload = uploads.create_task(self._upload(rest, slots))
+                if self._host.pool.available < self._window:
+                    await upload
+        return Found(tiers, miss)
+
+    async def prefetch(self, pages: Sequence[PageRef], compute_seconds_per_page: float) -> None:
+        """Bring pages from disk to the host, for a request that is still waiting."""
+        rest = pages[: self._host.pool.size // 4 if self._host.caching else 0]
+        while rest and self._host.pool.has_room_for(rest[0].host_rank, rest[0].hint):
+            if not (slots := self._hold_leading(rest)):
+                slots, _ = await self._read(rest, compute_seconds_per_page)
+                self._prefetched.update(zip(slots, (page.key for page in rest), strict=False))
+            if not slots:
+                return
+            self._host.pool.release(slots)
+            rest = rest[len(slots) :]
+
+    async def store(self, pages: Sequence[PageRef]) -> None:
+        """Write pages through. This waits for the copy to the host, and never for the disk."""
+        pool = self._host.pool
+        async with self._one_store:
+            missing = []
+            for page in pages:
+                if pool.find(page.key) is None:
+                    missing.append(page)
+                else:
+                    pool.promote(page.key, page.host_rank, page.hint)
+            fresh = []
+            for page in missing:
+                # On its way to disk, a page borrows a slot even if the host would not keep it.
+                if not (
+                    pool.available if self._writer else pool.has_room_for(page.host_rank, page.hint)
+                ):
+                    break
+                fresh += pool.allocate(1)
+            fresh.sort()
+            await self._transfers.to_host(
+                [(p.page, s) for p, s in zip(missing, fresh, strict=False)]
+            )
+            for page, slot in zip(missing, fresh, strict=False):
+                pool.publish(slot, page.key, page.host_rank, page.hint)
+            if self._writer:
+                self._writer.add(pages)
+            pool.release(fresh)
+
+    def clear(self) -> asyncio.Task[bool]:
+        """Forget everything at once. The task ends when the disk is empty, or could not be emptied.
+
+        No fetch or store may be in progress.
+        """
+        self._host.pool.clear()
+        self._clearing += 1
+        return asyncio.create_task(self._clear_disk())
+
+    async def flush(self) -> None:
+        if self._writer:
+            await self._writer.flush()
+
+    def host_stats(self) -> MemoryStats:
+        return self._host.pool.stats()
+
+    def disk_stats(self) -> DiskStats | None:
+        if not (self._writer and self._reader):
+            return None
+        writer, reader = self._writer, self._reader
+        return DiskStats(
+            capacity_bytes=writer.capacity,
+            used_bytes=writer.usage.bytes,
+            cached_pages=writer.usage.pages,
+            pending_pages=writer.pending,
+            evicted_pages=writer.evictions,
+            stored_pages=writer.written,
+            skipped_pages=writer.skipped,
+            loaded_pages=reader.read,
+            damaged_pages=reader.damaged,
+            faults=writer.health.faults + reader.health.faults,
+            failing=writer.health.failing or reader.health.failing,
+        )
+
+    async def _clear_disk(self) -> bool:
+        try:
+            return await self._writer.clear() if self._writer else True
+        finally:
+            self._clearing -= 1
+
+    def _hold_leading(self, pages: Sequence[PageRef]) -> list[int]:
+        slots = []
+        for page in pages:
+            if (slot := self._host.hold(page.key)) is None:
+                break
+            slots.append(slot)
+        return slots
+
+    async def _read(
+        self, pages: Sequence[PageRef], compute_seconds_per_page: float
+    ) -> tuple[list[int], Miss | None]:
+        """Read the first window of `pages`. Returns the held slots of its unbroken start."""
+        reader, writer = self._reader, self._writer
+        if not (reader and writer) or self._clearing:
+            return [], None
+        window = pages[: self._window]
+        present = await reader.count_present(window) if reader.usable else 0
+        if not present:
+            return [], None if reader.usable else "unavailable"
+        loss = (reader.seconds_per_page - compute_seconds_per_page) * len(pages)
+        if compute_seconds_per_page and loss > _NOTICEABLE_SECONDS:
+            return [], "cheaper_to_recompute"
+        async with self._windows_from_disk:
+            results = await reader.load(window[:present]) if reader.usable else []
+        slots: list[int] = []
+        for result in results:
+            if isinstance(result, int):
+                slots.append(result)
+                continue
+            self._host.pool.release(r for r in results[len(slots) :] if isinstance(r, int))
+            if result == "damaged":
+                # What follows is about to be recomputed, and may be damaged as well.
+                writer.condemn(page.key for page in pages[len(slots) :])
+            return slots, result
+        return slots, None if slots else "unavailable"
+
+    async def _upload(self, pages: Sequence[PageRef], slots: list[int]) -> None:
+        await self._transfers.to_device([(p.page, s) for p, s in zip(pages, slots, strict=False)])
+        self._host.pool.release(slots)

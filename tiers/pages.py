@@ -1,0 +1,60 @@
+"""How the scheduler and the tiers speak of pages."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+Tier = Literal["device", "host", "disk"]
+TIERS: tuple[Tier, ...] = ("device", "host", "disk")
+
+Miss = Literal["never_seen", "evicted", "damaged", "cheaper_to_recompute", "unavailable"]
+"""Why a page was computed rather than reused."""
+
+
+class Hint(NamedTuple):
+    """Until this time, keep a page ahead of all pages of lower priority."""
+
+    priority: int
+    until: float
+
+    def merge(self, other: "Hint | None") -> "Hint":
+        """The stronger of both in each respect, so that a parent never falls behind its child."""
+        if other is None:
+            return self
+        return Hint(max(self.priority, other.priority), max(self.until, other.until))
+
+
+HINTED_SHARE = 0.5
+"""At most this much of a tier is kept by hints. Beyond it, the weakest hints are dropped."""
+
+
+class PageRef(NamedTuple):
+    """A page on the device, and what it is worth to the tiers below."""
+
+    key: bytes
+    page: int
+    host_rank: float
+    disk_rank: float
+    hint: Hint | None = None
+
+
+@dataclass(frozen=True)
+class MemoryStats:
+    capacity_pages: int
+    cached_pages: int
+    held_pages: int
+    evicted_pages: int
+
+
+@dataclass(frozen=True)
+class DiskStats:
+    capacity_bytes: int
+    used_bytes: int
+    cached_pages: int
+    pending_pages: int
+    evicted_pages: int
+    stored_pages: int
+    skipped_pages: int
+    loaded_pages: int
+    damaged_pages: int
+    faults: int
+    failing: bool

@@ -1,0 +1,59 @@
+"""Copying whole pages between the device and the host arena."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+
+from torch import Tensor
+
+from tiers.arena import Arena
+
+Submit = Callable[[Callable[[], None]], Future[None]]
+"""Queues work on a stream. The future ends when the device has finished it."""
+
+Pair = tuple[int, int]
+"""A device page and a host page."""
+
+
+class Transfers:
+    def __init__(self, device_pages: Tensor, arena: Arena, up: Submit, down: Submit) -> None:
+        self._device_pages = device_pages
+        self._arena = arena
+        self._up = up
+        self._down = down
+
+    async def to_device(self, pairs: list[Pair]) -> None:
+        await self._copy(self._up, pairs, lambda device, host: device.copy_(host, True))
+
+    async def to_host(self, pairs: list[Pair]) -> None:
+        await self._copy(self._down, pairs, lambda device, host: host.copy_(device, True))
+
+    async def _copy(
+        self, submit: Submit, pairs: list[Pair], copy: Callable[[Tensor, Tensor], object]
+    ) -> None:
+        def work() -> None:
+            for page, slot, count in neighbours(pairs, self._arena.slab_pages):
+                copy(
+                    self._device_pages[page : page + count], self._arena.tensor[slot : slot + count]
+                )
+
+        if pairs:
+            await asyncio.wrap_future(submit(work))
+
+
+def neighbours(pairs: Iterable[Pair], slab_pages: int) -> Iterator[tuple[int, int, int]]:
+    """Runs that are consecutive on both sides, as (page, slot, count). None leaves its slab."""
+    page = slot = count = 0
+    for next_page, next_slot in sorted(pairs):
+        if (
+            count
+            and (next_page, next_slot) == (page + count, slot + count)
+            and next_slot % slab_pages
+        ):
+            count += 1
+            continue
+        if count:
+            yield page, slot, count
+        page, slot, count = next_page, next_slot, 1
+    if count:
+        yield page, slot, count
