@@ -1,0 +1,112 @@
+"""Starting and stopping a real kvtier server on loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Server:
+    """`python -m engine serve MODEL` with `settings` as flags, for the length of a `with` block."""
+
+    def __init__(self, model: object, env: Mapping[str, str] | None = None, **settings: object):
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        flags = [f"--{k}" if v is True else f"--{k}={v}" for k, v in settings.items()]
+        self.command = [
+            sys.executable,
+            "-m",
+            "engine",
+            "serve",
+            str(model),
+            f"--port={port}",
+            *flags,
+        ]
+        self._headers = {"Authorization": f"Bearer {settings.get('api_key')}"}
+        self._env = {**os.environ, **(env or {})}
+
+    def __enter__(self) -> Self:
+        self._log = tempfile.TemporaryFile("a+")
+        started = time.perf_counter()
+        self.process = subprocess.Popen(self.command, stderr=self._log, env=self._env)
+        while not self._is_ready():
+            if self.process.poll() is not None:
+                raise RuntimeError(f"the server did not start:\n{self.log}")
+            time.sleep(0.05)
+        self.seconds_to_ready = time.perf_counter() - started
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+        self._log.close()
+
+    def stop(self) -> int:
+        self.process.terminate()
+        return self.process.wait()
+
+    @property
+    def log(self) -> str:
+        self._log.seek(0)
+        return self._log.read()
+
+    @property
+    def processes(self) -> list[psutil.Process]:
+        front = psutil.Process(self.process.pid)
+        return [front, *front.children(recursive=True)]
+
+    def peak_memory(self) -> int:
+        """The sum of each process's own peak resident size."""
+        statuses = (Path(f"/proc/{process.pid}/status").read_text() for process in self.processes)
+        return sum(int(status.partition("VmHWM:")[2].split()[0]) << 10 for status in statuses)
+
+    def stats(self) -> Any:
+        request = urllib.request.Request(f"{self.url}/stats", headers=self._headers)
+        with _DIRECT.open(request) as reply:
+            return json.load(reply)
+
+    def settle(self, seconds: float = 60) -> Any:
+        """Wait until nothing is running, held or being written. Returns the stats."""
+        deadline = time.monotonic() + seconds
+        while not is_idle(stats := self.stats()):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"the server did not go idle: {stats}")
+            time.sleep(0.02)
+        return stats
+
+    def _is_ready(self) -> bool:
+        try:
+            _DIRECT.open(f"{self.url}/health").close()
+        except OSError:
+            return False
+        return True
+
+
+def is_idle(stats: Mapping[str, Any]) -> bool:
+    held = [stats[tier]["held_pages"] for tier in ("device", "host") if stats[tier]]
+    writing = stats["disk"] and stats["disk"]["pending_pages"]
+    return not (stats["running"] or stats["queued"] or any(held) or writing)
+
+
+def drop_from_os_cache(folder: Path) -> None:
+    os.sync()
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

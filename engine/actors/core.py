@@ -1,0 +1,48 @@
+"""The core: scheduler, executor and tier manager on one event loop."""
+
+import asyncio
+from pathlib import Path
+
+from engine import messages as m
+from engine.actors.mailbox import Address, Mailbox
+from engine.actors.tier_actor import TierActor
+from engine.actors.tier_setup import open_tiers
+from engine.executor.actor import run_executor
+from engine.executor.device import Device
+from engine.executor.loading import load
+from engine.scheduler.actor import run_scheduler
+from engine.scheduler.prefix_cache import PrefixCache
+from engine.scheduler.scheduler import Scheduler
+
+
+async def run_core(
+    start: m.Start,
+    inbox: Mailbox[m.ToScheduler],
+    front: Address[m.ToFront],
+    device: Device | None = None,
+) -> None:
+    """Load the model, say Ready, and serve `inbox` until it says Closed."""
+    loaded = await asyncio.to_thread(load, start.config, Path(start.folder), device)
+    tiers = await open_tiers(start.config, loaded)
+    limits, ops = loaded.limits, loaded.device.ops
+    to_executor: Mailbox[m.StepPlan] = Mailbox()
+    to_tiers: Mailbox[m.ToTiers] = Mailbox()
+    page_bytes = loaded.runner.pages.shape[1]
+    cache = PrefixCache(loaded.root, limits.page_size, page_bytes, tiers.capacities, to_tiers)
+    scheduler = Scheduler(cache, limits.max_sequences, limits.max_tokens)
+
+    kernels = f"{ops.name} kernels on {loaded.device.description}, {ops.weight_dtype} weights"
+    front.send(
+        m.Ready(
+            vocab_size=loaded.vocab_size,
+            max_model_len=limits.max_model_len,
+            device_cache_tokens=cache.pool.size * limits.page_size,
+            max_num_seqs=limits.max_sequences,
+            summary=[f"{kernels}, {ops.kv_dtype} KV".replace("torch.", ""), *tiers.summary],
+        )
+    )
+    async with asyncio.TaskGroup() as actors:
+        executor = actors.create_task(run_executor(loaded.runner, to_executor, inbox))
+        actors.create_task(run_scheduler(scheduler, inbox, front, to_executor, to_tiers))
+        await TierActor(tiers.manager, inbox, front).run(to_tiers)
+        executor.cancel()

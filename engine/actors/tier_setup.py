@@ -1,0 +1,83 @@
+"""Building the tiers below the device from the settings."""
+
+import logging
+import threading
+from typing import NamedTuple
+
+from engine.config import EngineConfig, disk_cache_folder, format_size
+from engine.errors import EngineError
+from engine.executor.device import Device
+from engine.executor.loading import Loaded
+from tiers.arena import Arena
+from tiers.disk_files import size_on_disk
+from tiers.disk_store import JOURNAL_ROOM
+from tiers.disk_writer import DiskWriter
+from tiers.host import HostTier
+from tiers.manager import TierManager
+from tiers.memory import available_memory
+from tiers.pages import Tier
+from tiers.transfers import Transfers
+
+log = logging.getLogger("kvtier")
+
+_PASSAGE_STEPS = 4  # with no host tier, this many steps' pages may be on their way to disk
+
+
+class Tiers(NamedTuple):
+    manager: TierManager | None
+    capacities: dict[Tier, int]
+    summary: list[str]
+
+
+async def open_tiers(config: EngineConfig, loaded: Loaded) -> Tiers:
+    device, limits = loaded.device, loaded.limits
+    device_pages, page_bytes = loaded.runner.pages.shape
+    host_pages = _host_pages(config, device, page_bytes)
+    disk_pages = max(0, config.disk_bytes - JOURNAL_ROOM) // size_on_disk(page_bytes)
+    if config.disk_bytes and disk_pages < 2:
+        least = format_size(JOURNAL_ROOM + 2 * size_on_disk(page_bytes))
+        raise EngineError(f"disk_cache must be 0, or at least {least} for this model")
+    capacities: dict[Tier, int] = {"device": device_pages, "host": host_pages, "disk": disk_pages}
+    summary = {
+        tier: f"{tier} tier: {count * limits.page_size:,} tokens, {format_size(count * page_bytes)}"
+        for tier, count in capacities.items()
+    }
+    if not (host_pages or disk_pages):
+        return Tiers(None, capacities, list(summary.values()))
+
+    passage = _PASSAGE_STEPS * max(8, limits.max_tokens // limits.page_size)
+    host = HostTier(host_pages or passage, page_bytes, caching=host_pages > 0)
+    threading.Thread(target=pin_arena, args=(device, host.arena), daemon=True).start()
+    summary["host"] += f", on {host.arena.backing}" if host_pages else ""
+    writer = None
+    if disk_pages:
+        folder = disk_cache_folder(config.disk_cache_dir)
+        writer = DiskWriter(folder, config.disk_bytes, host)
+        await writer.open()
+        summary["disk"] += f", in {str(folder)!r}, which holds {writer.usage.pages:,} pages"
+    transfers = Transfers(
+        loaded.runner.pages, host.arena, device.stream("up"), device.stream("down")
+    )
+    return Tiers(TierManager(host, transfers, writer), capacities, list(summary.values()))
+
+
+def pin_arena(device: Device, arena: Arena) -> None:
+    """Slab by slab, while serving. Copies work on memory that is not pinned yet, only slower."""
+    try:
+        for slab in arena.slabs():
+            device.pin(slab)
+    except RuntimeError as error:
+        log.warning("The host tier could not be pinned, so its copies will be slower: %s", error)
+
+
+def _host_pages(config: EngineConfig, device: Device, page_bytes: int) -> int:
+    available = available_memory()
+    if config.host_bytes is None:
+        return device.default_host_cache(available) // page_bytes
+    if config.host_bytes > available:
+        raise EngineError(f"host_cache is more than the {format_size(available)} of free memory")
+    if 0 < config.host_bytes < page_bytes:
+        raise EngineError(
+            f"host_cache must be 0, or at least one page of {format_size(page_bytes)}"
+        )
+    return config.host_bytes // page_bytes

@@ -1,0 +1,71 @@
+"""The engine as a Python class."""
+
+import contextlib
+import os
+from collections.abc import AsyncGenerator
+from typing import Any, Self
+
+import msgspec
+
+from engine.config import make_config
+from engine.errors import Unavailable
+from engine.front import Front, open_front
+from engine.params import SamplingParams
+from engine.results import Delta
+from engine.text.intake import Prompt
+
+
+class Engine:
+    """A model and its caches, for the length of an `async with` block.
+
+    `model` is a hub id or a folder. `settings` are the flags of `serve`, with underscores. A prompt
+    is text, a list of token ids, or a list of chat messages.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        self._config = make_config(model=model, **settings)
+        self._stack = contextlib.AsyncExitStack()
+        self._started: Front | None = None
+
+    async def __aenter__(self) -> Self:
+        self._started = await self._stack.enter_async_context(open_front(self._config))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._started = None
+        await self._stack.aclose()
+
+    async def stream(
+        self, prompt: Prompt, params: SamplingParams | None = None
+    ) -> AsyncGenerator[Delta, None]:
+        """The reply as it is made. Leaving the loop early cancels the request."""
+        submit = await self._front.prepare(prompt, params or SamplingParams())
+        async with contextlib.aclosing(self._front.stream(submit)) as deltas:
+            async for delta in deltas:
+                yield delta
+
+    async def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Delta:
+        """The whole reply."""
+        return await self._front.generate(
+            await self._front.prepare(prompt, params or SamplingParams())
+        )
+
+    async def warm(self, prompt: Prompt, params: SamplingParams | None = None) -> None:
+        """Put a prompt in the cache. Only the `cache_` fields of `params` matter."""
+        await self.generate(
+            prompt, msgspec.structs.replace(params or SamplingParams(), max_tokens=1)
+        )
+
+    async def clear_cache(self) -> None:
+        """Empty every tier. On disk that includes the pages of other models."""
+        await self._front.clear_cache()
+
+    async def stats(self) -> dict[str, Any]:
+        """What `GET /stats` gives."""
+        return msgspec.to_builtins(await self._front.stats())
+
+    @property
+    def _front(self) -> Front:
+        if self._started is None:
+            raise Unavailable("the engine is not running: use it in an `async with` block")
+        return self._started

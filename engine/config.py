@@ -1,0 +1,114 @@
+"""The engine's settings. Each is a keyword of `Engine` and a flag of the command line."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from engine.errors import EngineError, InvalidRequest
+from engine.validation import checked
+
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Size = str | Annotated[int, Meta(ge=0)]
+
+_UNITS = {"": 1, "b": 1}
+_UNITS |= {f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)}
+_UNITS |= {f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", 1)}
+
+
+def about(group: str, description: str) -> Meta:
+    return Meta(title=group, description=description)
+
+
+class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    model: str
+
+    tokenizer: Annotated[
+        str | None, about("model", "hub id or folder of the tokenizer (default: the model's)")
+    ] = None
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "float32"],
+        about("model", "type of the weights; float32 widens the KV cache too"),
+    ] = "auto"
+    max_model_len: Annotated[
+        Count | None, about("model", "most tokens in a prompt and its reply (default: the model's)")
+    ] = None
+    load_format: Annotated[
+        Literal["auto", "dummy"], about("model", "dummy makes random weights from the config alone")
+    ] = "auto"
+
+    device: Annotated[
+        str, about("device", "auto, cpu, cuda or cuda:N"), Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    ] = "auto"
+    kernels: Annotated[
+        Literal["auto", "reference", "cpu", "cuda"],
+        about("device", "kernel backend; reference is plain torch, for checking the others"),
+    ] = "auto"
+    enforce_eager: Annotated[bool, about("device", "do not capture decode steps as graphs")] = False
+    gpu_memory_utilization: Annotated[
+        float, about("device", "share of the GPU's memory to use"), Meta(gt=0, le=1)
+    ] = 0.9
+
+    max_num_seqs: Annotated[
+        Count | None, about("batching", "most requests that run at once (default: 64, GPU 256)")
+    ] = None
+    max_num_batched_tokens: Annotated[
+        Count | None, about("batching", "most tokens in one step (default: 512, GPU 8192)")
+    ] = None
+    max_queued: Annotated[Count, about("batching", "most requests that wait for a turn")] = 4096
+
+    page_size: Annotated[Literal[16, 32, 64, 128, 256], about("cache", "tokens in a page")] = 16
+    device_cache_tokens: Annotated[
+        Count | None, about("cache", "tokens that the device holds (default: from free memory)")
+    ] = None
+    host_cache: Annotated[
+        Size | None, about("cache", "size of the host tier, or 0 (default: from free memory)")
+    ] = None
+    disk_cache: Annotated[Size, about("cache", "size of the disk tier, or 0")] = "10GiB"
+    disk_cache_dir: Annotated[
+        str | None, about("cache", "folder of the disk tier (default: ~/.cache/kvtier/pages)")
+    ] = None
+
+    @property
+    def host_bytes(self) -> int | None:
+        return None if self.host_cache is None else parse_size("host_cache", self.host_cache)
+
+    @property
+    def disk_bytes(self) -> int:
+        return parse_size("disk_cache", self.disk_cache)
+
+
+def make_config(**settings: Any) -> EngineConfig:
+    """A config with every setting checked. Paths may be given as `Path`s."""
+    plain = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items()}
+    try:
+        config = checked(plain, EngineConfig)
+    except InvalidRequest as error:
+        raise EngineError(f"bad setting: {error}") from None
+    return msgspec.structs.replace(
+        config, host_cache=config.host_bytes, disk_cache=config.disk_bytes
+    )
+
+
+def disk_cache_folder(setting: str | None) -> Path:
+    if setting:
+        return Path(setting).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvtier" / "pages"
+
+
+def parse_size(name: str, size: str | int) -> int:
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-z]*)\s*", str(size).lower())
+    if not match or match[2] not in _UNITS:
+        raise EngineError(f"bad setting: {name}: {size!r} is not a size such as 512MiB, 2GiB or 0")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:.4g} TiB"

@@ -1,0 +1,1 @@
+"""Turning a plan into tokens. Internal."""

@@ -1,0 +1,72 @@
+"""The CPU as a device: streams are threads, and a graph is a recorded list of launches."""
+
+import contextlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from engine.executor.device import Device, Graph, Stream
+from engine_kernels.cpu import CpuOps
+from engine_kernels.ops import Ops
+from tiers.arena import Arena
+from tiers.memory import available_memory
+
+
+class CpuDevice(Device):
+    default_max_sequences = 64
+    default_max_tokens = 512
+
+    def __init__(self, ops: Ops) -> None:
+        self.ops = ops
+        self.description = f"{torch.get_num_threads()} CPU threads"
+        if isinstance(ops, CpuOps):
+            torch.set_num_threads(1)  # torch's idle threads spin, and would displace the kernels'
+
+    def stream(self, name: str) -> Stream:
+        return ThreadPoolExecutor(1, f"kvtier-{name}").submit
+
+    def graph_sizes(self, limit: int) -> list[int]:
+        # Padding rows cost as much as real ones, and beyond this a step dwarfs its launching.
+        return [size for size in (*range(1, 17), 18, 20, 22, 24) if size <= limit]
+
+    def capture(self, work: Callable[[], Tensor]) -> Graph:
+        ops = self.ops
+        if not isinstance(ops, CpuOps):
+            return work
+        with ops.record() as recorded:
+            result = work()
+        launches = b"".join(recorded)
+
+        def replay() -> Tensor:
+            ops.run(launches)
+            return result
+
+        return replay
+
+    def staging(self, count: int) -> Tensor:
+        return torch.zeros(count, dtype=torch.int32)
+
+    def pin(self, memory: Tensor) -> None:
+        """The CPU reaches all memory equally well."""
+
+    def allocate_pages(self, count: int, page_bytes: int) -> Tensor:
+        return Arena(count, page_bytes).tensor
+
+    def free_memory(self) -> int:
+        return available_memory()
+
+    def room_for_pages(self, rehearse: Callable[[], object]) -> int:
+        return self.free_memory() // 4
+
+    def default_host_cache(self, available: int) -> int:
+        return min(available // 16, 512 << 20)  # the same RAM does more good as device pages
+
+
+def limit_threads_to_quota(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> None:
+    """torch counts the machine's cores, but a container may be allowed only a few cores' time."""
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, quota_file.read_text().split())
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), quota // period)))

@@ -1,0 +1,96 @@
+"""An NVIDIA GPU as a device. This is the only code outside the kernels that needs one."""
+
+import gc
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.executor.device import Device, Graph, Stream
+from engine_kernels.ops import Ops
+
+_PORTABLE = 1  # cudaHostRegisterPortable
+_HEADROOM = 256 << 20  # for the allocator's fragmentation, and kernels that load on first use
+
+
+class CudaDevice(Device):
+    default_max_sequences = 256
+    default_max_tokens = 8192
+
+    def __init__(self, ops: Ops, utilization: float) -> None:
+        self.ops = ops
+        self.description = torch.cuda.get_device_name(ops.device)
+        torch.cuda.set_device(ops.device)
+        free, total = torch.cuda.mem_get_info(ops.device)
+        # What other programs hold does not count against our share, but cannot be had either.
+        self._keep_free = max(0, free - int(total * utilization)) + _HEADROOM
+        self._graph_pool: Any = None
+
+    def stream(self, name: str) -> Stream:
+        """One thread launches, and another waits, so a launch never waits for the work before."""
+        stream = torch.cuda.Stream(self.ops.device)
+        stream.wait_stream(torch.cuda.default_stream(self.ops.device))  # where weights are loaded
+        launcher = ThreadPoolExecutor(1, f"kvtier-{name}", torch.cuda.set_stream, (stream,))
+        waiter = ThreadPoolExecutor(1, f"kvtier-{name}-waiter", torch.cuda.set_stream, (stream,))
+
+        def launch(work: Callable[[], None]) -> torch.cuda.Event:
+            work()
+            done = torch.cuda.Event(blocking=True)  # the waiter sleeps rather than spins
+            done.record(stream)
+            return done
+
+        def submit(work: Callable[[], None]) -> Future[None]:
+            launched = launcher.submit(launch, work)
+            return waiter.submit(lambda: launched.result().synchronize())
+
+        return submit
+
+    def graph_sizes(self, limit: int) -> list[int]:
+        limit = min(limit, 512)
+        sizes = (1, 2, 4, *range(8, 128, 8), *range(128, 512, 16))
+        return [*(size for size in sizes if size < limit), limit]
+
+    def capture(self, work: Callable[[], Tensor]) -> Graph:
+        work()  # kernels are compiled, and cuBLAS takes its workspace, outside the capture
+        self._graph_pool = self._graph_pool or torch.cuda.graph_pool_handle()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._graph_pool, torch.cuda.current_stream(), "thread_local"):
+            result = work()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+    def staging(self, count: int) -> Tensor:
+        return torch.zeros(count, dtype=torch.int32, pin_memory=True)
+
+    def pin(self, memory: Tensor) -> None:
+        with torch.cuda.device(self.ops.device):
+            runtime: Any = torch.cuda.cudart()
+            torch.cuda.check_error(
+                int(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, _PORTABLE))
+            )
+
+    def allocate_pages(self, count: int, page_bytes: int) -> Tensor:
+        return torch.empty((count, page_bytes), dtype=torch.uint8, device=self.ops.device)
+
+    def free_memory(self) -> int:
+        return torch.cuda.mem_get_info(self.ops.device)[0]
+
+    def room_for_pages(self, rehearse: Callable[[], object]) -> int:
+        torch.cuda.empty_cache()
+        # torch keeps what it has once allocated, so what is free now was free at the peak.
+        rehearsal = rehearse()
+        free = self.free_memory()
+        del rehearsal
+        self._graph_pool = None  # a pool cannot be used again once its graphs are gone
+        gc.collect()
+        torch.cuda.empty_cache()
+        return free - self._keep_free
+
+    def default_host_cache(self, available: int) -> int:
+        return available // 3

@@ -1,0 +1,57 @@
+"""All that differs between a CPU and a GPU, apart from kernels."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from torch import Tensor
+
+from engine_kernels.ops import Ops
+
+Stream = Callable[[Callable[[], None]], Future[None]]
+"""Queues work behind the stream's earlier work. The future ends when the device has done it."""
+
+Graph = Callable[[], Tensor]
+"""Does captured work again, on whatever its inputs now hold."""
+
+
+class Device(ABC):
+    ops: Ops
+    description: str
+    default_max_sequences: int
+    default_max_tokens: int
+
+    @abstractmethod
+    def stream(self, name: str) -> Stream:
+        """A new stream, which runs beside the others."""
+
+    @abstractmethod
+    def graph_sizes(self, limit: int) -> list[int]:
+        """The batch sizes worth capturing, in rising order."""
+
+    @abstractmethod
+    def capture(self, work: Callable[[], Tensor]) -> Graph:
+        """Call this on the stream that will replay. A result lasts until the next step starts."""
+
+    @abstractmethod
+    def staging(self, count: int) -> Tensor:
+        """int32 zeros in host memory that can be copied to or from without waiting."""
+
+    @abstractmethod
+    def pin(self, memory: Tensor) -> None:
+        """Prepare host memory for fast copies. Raises RuntimeError if it cannot."""
+
+    @abstractmethod
+    def allocate_pages(self, count: int, page_bytes: int) -> Tensor:
+        """[count, page_bytes] of uint8."""
+
+    @abstractmethod
+    def free_memory(self) -> int: ...
+
+    @abstractmethod
+    def room_for_pages(self, rehearse: Callable[[], object]) -> int:
+        """Bytes to spend on pages. `rehearse` uses all else that serving needs, and returns it."""
+
+    @abstractmethod
+    def default_host_cache(self, available: int) -> int:
+        """Bytes for the host tier, out of those `available`."""

@@ -1,0 +1,8 @@
+"""Logging for the processes that kvtier owns. Internal."""
+
+import logging
+
+
+def log_to_stderr() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("kvtier").setLevel(logging.INFO)

@@ -1,0 +1,44 @@
+"""Finding a model's files, and reading its JSON."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from engine.errors import EngineError
+
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "*.model"]
+_WEIGHTS = ["model*.safetensors"]
+
+
+def locate(name: str, weights: bool) -> Path:
+    """The folder of a model, which is downloaded if `name` is a hub id."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return folder.absolute()
+    if folder.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise EngineError(f"there is no model folder at {name!r}")
+
+    from huggingface_hub import snapshot_download
+
+    patterns = _SMALL_FILES + _WEIGHTS * weights
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise EngineError(
+            f"{name!r} is not a folder, and the hub did not give it: {cause}"
+        ) from None
+
+
+def read_json(path: Path, required: bool = True) -> dict[str, Any]:
+    if not required and not path.exists():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())  # bytes, so that a byte-order mark is understood
+    except OSError as error:
+        raise EngineError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise EngineError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise EngineError(f"{path} does not hold a JSON object")
+    return content

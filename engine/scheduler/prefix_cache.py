@@ -1,0 +1,191 @@
+"""Giving sequences their device pages: found, fetched from below, or fresh."""
+
+import time
+from collections.abc import Callable, Mapping
+
+from engine.actors.mailbox import Address
+from engine.messages import Fetch, Fetched, Prefetch, Reuse, Store, Submit, ToTiers
+from engine.scheduler.history import History
+from engine.scheduler.sequence import Sequence
+from engine.scheduler.worth import Appraiser
+from tiers.keys import page_key, salted_key
+from tiers.pages import TIERS, Miss, PageRef, Tier
+from tiers.pool import PagePool
+
+
+class PrefixCache:
+    """`capacities` gives each tier's size in pages.
+
+    An admitted sequence claims the pages that it will compute. Another that needs one of them
+    waits until it is published, so a prefix that many ask for at once is computed once.
+    """
+
+    def __init__(
+        self,
+        root: bytes,
+        page_size: int,
+        page_bytes: int,
+        capacities: Mapping[Tier, int],
+        tiers: Address[ToTiers],
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self.page_size = page_size
+        self.page_bytes = page_bytes
+        self.pool = PagePool(capacities["device"], clock=clock)
+        self.stores_in_flight = 0
+        self.reused_tokens: dict[str, int] = dict.fromkeys(TIERS, 0)
+        self._root = root
+        self._tiers = tiers
+        self._has_lower_tiers = bool(capacities.get("host") or capacities.get("disk"))
+        self._has_disk = bool(capacities.get("disk"))
+        self._clock = clock
+        self._appraiser = Appraiser(capacities, page_size)
+        self._history = History()
+        self._claims: dict[bytes, Sequence] = {}
+        self._compute_seconds_per_page = 0.0
+
+    def open(self, submit: Submit) -> Sequence:
+        params, tokens = submit.params, submit.prompt
+        root = salted_key(self._root, params.cache_salt)
+        keys = self._extend_keys([], root, tokens, len(tokens) // self.page_size)
+        seen = keys if params.cache_store else []
+        worth = self._appraiser.appraise(seen, params.cache_retention, self._clock())
+        return Sequence(
+            submit.request, params, len(tokens), tokens, root, keys, worth, params.cache_store
+        )
+
+    def is_blocked(self, sequence: Sequence) -> bool:
+        return sequence.blocked_on in self._claims
+
+    def admit(self, sequence: Sequence, spare: int) -> bool:
+        """Give a sequence pages for all its tokens, if that leaves `spare` pages available."""
+        keys = self._reusable_keys(sequence)
+        found = self._find(keys)
+        sequence.blocked_on = keys[len(found)] if len(found) < len(keys) else None
+        needed = self._pages_for(len(sequence.tokens)) - len(found)
+        room = self.pool.available - self.pool.count_idle(found)
+        if self.is_blocked(sequence) or needed + spare > room:
+            return False
+        self.pool.hold(found)
+        sequence.pages = found + self.pool.allocate(needed)
+        sequence.planned = len(found) * self.page_size
+        if sequence.shared:
+            for key in sequence.keys[len(found) :]:
+                self._claims.setdefault(key, sequence)
+        if self._has_lower_tiers and len(found) < len(keys):
+            sequence.fetching = True
+            wanted = [self._ref(sequence, index) for index in range(len(found), len(keys))]
+            self._tiers.send(Fetch(sequence.request, wanted, self._compute_seconds_per_page))
+        else:
+            self._note_reuse(sequence, [], None)
+        return True
+
+    def prefetch(self, sequence: Sequence) -> None:
+        """Start on a waiting sequence's disk reads."""
+        if self._has_disk and not self.is_blocked(sequence):
+            keys = self._reusable_keys(sequence)
+            wanted = [self._ref(sequence, i) for i in range(len(self._find(keys)), len(keys))]
+            self._tiers.send(Prefetch(wanted, self._compute_seconds_per_page))
+
+    def fetched(self, sequence: Sequence, result: Fetched) -> None:
+        sequence.fetching = False
+        self._note_reuse(sequence, result.tiers, result.miss)
+        sequence.planned += len(result.tiers) * self.page_size
+
+    def grow(self, sequence: Sequence, tokens: int) -> bool:
+        """Make room for `tokens` more, if there is any."""
+        needed = self._pages_for(sequence.planned + tokens) - len(sequence.pages)
+        if needed > self.pool.available:
+            return False
+        if needed > 0:
+            sequence.pages += self.pool.allocate(needed)
+        return True
+
+    def publish(self, sequence: Sequence, written: int) -> None:
+        """Share the full pages among the first `written` tokens, and write them through.
+
+        Pages that were reused are offered too: that raises their rank in every tier, and mends
+        any gap below.
+        """
+        full = min(written, len(sequence.tokens)) // self.page_size
+        if full <= sequence.published or not sequence.shared:
+            return
+        self._extend_keys(sequence.keys, sequence.root, sequence.tokens, full)
+        refs = [self._ref(sequence, index) for index in range(sequence.published, full)]
+        for index, ref in enumerate(refs, sequence.published):
+            rank = sequence.worth.rank("device", index)
+            if (first := self.pool.publish(ref.page, ref.key, rank, ref.hint)) != ref.page:
+                self.pool.hold([first])
+                sequence.twins.append(first)
+            self._claims.pop(ref.key, None)
+            self._history.add(ref.key)
+        sequence.published = full
+        if self._has_lower_tiers:
+            self.pool.hold(ref.page for ref in refs)
+            self.stores_in_flight += 1
+            self._tiers.send(Store(refs))
+
+    def stored(self, pages: list[int]) -> None:
+        self.stores_in_flight -= 1
+        self.pool.release(pages)
+
+    def release(self, sequence: Sequence) -> None:
+        """Take back a sequence's pages. No step or fetch may be using them."""
+        for key in sequence.keys[sequence.published :]:
+            if self._claims.get(key) is sequence:
+                del self._claims[key]
+        self.pool.release(sequence.pages + sequence.twins)
+        sequence.pages, sequence.twins = [], []
+        sequence.planned = sequence.published = 0
+
+    def clear(self) -> None:
+        self.pool.clear()
+        self._claims.clear()
+
+    def observe_step(self, tokens: int, seconds: float) -> None:
+        """Learn what recomputing costs, from steps large enough to be bound by arithmetic."""
+        if tokens >= 8 * self.page_size:
+            latest, usual = seconds * self.page_size / tokens, self._compute_seconds_per_page
+            self._compute_seconds_per_page = usual + (latest - usual) / 4 if usual else latest
+
+    def _pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def _reusable_keys(self, sequence: Sequence) -> list[bytes]:
+        """The last token is always computed, because its logits are needed."""
+        count = (len(sequence.tokens) - 1) // self.page_size
+        return self._extend_keys(sequence.keys, sequence.root, sequence.tokens, count)[:count]
+
+    def _extend_keys(
+        self, keys: list[bytes], root: bytes, tokens: list[int], count: int
+    ) -> list[bytes]:
+        for start in range(len(keys) * self.page_size, count * self.page_size, self.page_size):
+            keys.append(
+                page_key(keys[-1] if keys else root, tokens[start : start + self.page_size])
+            )
+        return keys
+
+    def _find(self, keys: list[bytes]) -> list[int]:
+        pages = []
+        for key in keys:
+            if (page := self.pool.find(key)) is None:
+                break
+            pages.append(page)
+        return pages
+
+    def _ref(self, sequence: Sequence, index: int) -> PageRef:
+        page, worth = sequence.pages[index] if sequence.pages else -1, sequence.worth
+        ranks = worth.rank("host", index), worth.rank("disk", index)
+        return PageRef(sequence.keys[index], page, *ranks, worth.hint(index))
+
+    def _note_reuse(self, sequence: Sequence, fetched: list[Tier], miss: Miss | None) -> None:
+        if sequence.reuse is not None:  # what it finds again after preemption is no saving
+            return
+        by_tier: dict[str, int] = {tier: fetched.count(tier) * self.page_size for tier in TIERS}
+        by_tier["device"] = sequence.planned
+        for tier, tokens in by_tier.items():
+            self.reused_tokens[tier] += tokens
+        rest = self._reusable_keys(sequence)[sequence.planned // self.page_size + len(fetched) :]
+        if rest and miss is None:
+            miss = "evicted" if rest[0] in self._history else "never_seen"
+        sequence.reuse = Reuse(by_tier, miss)

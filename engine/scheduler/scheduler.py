@@ -1,0 +1,168 @@
+"""Continuous batching under one token budget: `plan` a step, and later `commit` its result."""
+
+import math
+from collections import deque
+from operator import attrgetter
+
+from engine.messages import (
+    STEPS_IN_FLIGHT,
+    Chunk,
+    Fetched,
+    Output,
+    Stats,
+    StepPlan,
+    StepResult,
+    Submit,
+)
+from engine.scheduler.prefix_cache import PrefixCache
+from engine.scheduler.sequence import Sequence
+
+
+class Scheduler:
+    def __init__(self, cache: PrefixCache, max_sequences: int, max_tokens: int) -> None:
+        self.cache = cache
+        self._max_sequences = max_sequences
+        self._max_tokens = max_tokens
+        self._waiting: dict[int, Sequence] = {}
+        self._newcomers: list[Sequence] = []
+        # Oldest first. A finished sequence stays until no step or fetch is using its pages.
+        self._admitted: dict[int, Sequence] = {}
+        self._steps: deque[list[tuple[Sequence, Chunk]]] = deque()
+        self._step_count = self._preemptions = self._computed = self._generated = 0
+
+    def submit(self, submit: Submit) -> None:
+        self._waiting[submit.request] = sequence = self.cache.open(submit)
+        self._newcomers.append(sequence)
+
+    def abort(self, request: int) -> None:
+        self._waiting.pop(request, None)
+        if sequence := self._admitted.get(request):
+            sequence.finished = True
+            self._retire_if_done(sequence)
+
+    def abort_all(self) -> None:
+        for request in [*self._waiting, *self._admitted]:
+            self.abort(request)
+
+    def fetched(self, result: Fetched) -> None:
+        sequence = self._admitted[result.request]
+        self.cache.fetched(sequence, result)
+        self._retire_if_done(sequence)
+
+    def clear(self) -> None:
+        """Forget all pages. Requests under way finish, and publish nothing more."""
+        for sequence in self._admitted.values():
+            sequence.shared = False
+        self.cache.clear()
+
+    def plan(self) -> StepPlan | None:
+        """The next step, or None until something else has happened."""
+        while True:
+            self._admit()
+            shares = self._share_budget() if len(self._steps) < STEPS_IN_FLIGHT else []
+            if all(self.cache.grow(sequence, count) for sequence, count in shares):
+                break
+            # Steps and stores that end may free pages. Preempt only when none is left to wait for.
+            if self._steps or self.cache.stores_in_flight:
+                return None
+            self._preempt_youngest()
+        if not shares:
+            return None
+        step = [(sequence, sequence.take(count)) for sequence, count in shares]
+        self._steps.append(step)
+        return StepPlan([chunk for _, chunk in step])
+
+    def commit(self, result: StepResult) -> list[Output]:
+        """Take in the result of the oldest step in flight."""
+        sampled = zip(result.tokens, result.logprobs, strict=True)
+        outputs, computed = [], 0
+        for sequence, chunk in self._steps.popleft():
+            sequence.steps_in_flight -= 1
+            computed += len(chunk.tokens)
+            if chunk.params:
+                token, logprob = next(sampled)
+                if not sequence.finished:
+                    outputs.append(self._advance(sequence, token, logprob))
+            self.cache.publish(sequence, chunk.start + len(chunk.tokens))
+            self._retire_if_done(sequence)
+        self.cache.observe_step(computed, result.seconds)
+        self._step_count += 1
+        self._computed += computed
+        self._generated += len(outputs)
+        return outputs
+
+    @property
+    def idle(self) -> bool:
+        return not (self._waiting or self._admitted or self.cache.stores_in_flight)
+
+    def stats(self) -> Stats:
+        return Stats(
+            running=len(self._admitted),
+            queued=len(self._waiting),
+            steps=self._step_count,
+            preemptions=self._preemptions,
+            computed_tokens=self._computed,
+            generated_tokens=self._generated,
+            cached_tokens_by_tier=dict(self.cache.reused_tokens),
+            page_tokens=self.cache.page_size,
+            page_bytes=self.cache.page_bytes,
+            device=self.cache.pool.stats(),
+        )
+
+    def _admit(self) -> None:
+        """In order of arrival, passing over those whose prefix someone else is computing."""
+        admitted = []
+        for sequence in self._waiting.values():
+            if len(self._admitted) == self._max_sequences:
+                break
+            if self.cache.is_blocked(sequence):
+                continue
+            # A spare page for each running sequence keeps admission from forcing a preemption.
+            if self.cache.admit(sequence, spare=len(self._admitted)):
+                self._admitted[sequence.request] = sequence
+                admitted.append(sequence)
+            elif not self.cache.is_blocked(sequence):
+                break
+        for sequence in admitted:
+            del self._waiting[sequence.request]
+        for sequence in self._newcomers:
+            if sequence.request in self._waiting:
+                self.cache.prefetch(sequence)
+        self._newcomers.clear()
+
+    def _share_budget(self) -> list[tuple[Sequence, int]]:
+        """Whoever is owed least goes first, so decoding and short prompts never wait on long ones.
+
+        So that a long prompt cannot starve, the oldest one is sure of a quarter of the budget.
+        """
+        ready = [s for s in self._admitted.values() if not s.finished and s.owed]
+        oldest = next((sequence for sequence in ready if sequence.owed > 1), None)
+        reserved = min(oldest.owed, self._max_tokens // 4) if oldest else 0
+        budget = self._max_tokens - reserved
+        shares = []
+        for sequence in sorted(ready, key=attrgetter("owed")):
+            budget += reserved if sequence is oldest else 0
+            if count := min(sequence.owed, budget):
+                shares.append((sequence, count))
+                budget -= count
+        return sorted(shares, key=lambda share: share[1])
+
+    def _preempt_youngest(self) -> None:
+        """Its full pages stay published, so it resumes from whichever tier still has them."""
+        victim = next(s for s in reversed(self._admitted.values()) if not s.fetching)
+        self.cache.release(self._admitted.pop(victim.request))
+        self._waiting = {victim.request: victim} | self._waiting
+        self._preemptions += 1
+
+    def _advance(self, sequence: Sequence, token: int, logprob: float) -> Output:
+        if not math.isfinite(logprob):
+            sequence.finished, sequence.shared = True, False
+            return Output(sequence.request, [], [], error="the model's logits are not finite")
+        finish = sequence.append(token)
+        sequence.finished = finish is not None
+        reuse = sequence.reuse if sequence.generated == 1 else None
+        return Output(sequence.request, [token], [logprob], finish, reuse)
+
+    def _retire_if_done(self, sequence: Sequence) -> None:
+        if sequence.finished and not sequence.steps_in_flight and not sequence.fetching:
+            self.cache.release(self._admitted.pop(sequence.request))

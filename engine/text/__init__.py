@@ -1,0 +1,1 @@
+"""Text in and text out: templates, encoding, decoding and stop strings. Internal."""

@@ -1,0 +1,81 @@
+"""The engine computes what transformers computes."""
+
+import asyncio
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from engine.models.files import locate
+from tests.support.core import open_core
+from tests.support.models import SMOLLM, expected_logprobs, prompt, save_tiny_model
+
+QUESTIONS = [
+    "Why is the sky blue?",
+    "Write a Python function that reverses a list.",
+    "Summarize this. " + "The ferry leaves at nine, unless the river is high or frozen. " * 24,
+]
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 64}
+LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 5000.0}
+
+
+async def errors_of(folder, prompts, tokens, reference=None, **settings):
+    async with open_core(folder, **settings) as core:
+        answers = await asyncio.gather(*(core.generate(p, tokens) for p in prompts))
+    errors = [
+        expected_logprobs(reference or folder, p, a.tokens) - torch.tensor(a.logprobs)
+        for p, a in zip(prompts, answers, strict=True)
+    ]
+    return torch.cat(errors).abs()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "mean", "most"), [("float32", 0.001, 0.001), ("auto", 0.003, 0.06)]
+)
+async def test_smollm_logprobs_match_transformers(dtype, mean, most):
+    folder = locate(SMOLLM, weights=True)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    errors = await errors_of(folder, prompts, 48, reference, dtype=dtype)
+    print(f"{dtype}: mean {errors.mean():.6f}, max {errors.max():.6f}")
+    assert errors.mean() < mean
+    assert errors.max() < most
+
+
+@pytest.mark.parametrize("kernels", ["reference", "cpu", "cuda"])
+async def test_every_backend_generates_through_chunks_padding_and_graphs(tiny, kernels):
+    settings = {"kernels": kernels, "dtype": "float32", "max_num_batched_tokens": 24}
+    if kernels == "cuda" and torch.cuda.is_available():
+        settings["device"] = "cuda"
+    errors = await errors_of(tiny, [prompt(37), prompt(5, seed=1)], 4, max_num_seqs=2, **settings)
+    assert errors.max() < (0.02 if "device" in settings else 0.001)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"shard": "40KB"},
+        {"tie_word_embeddings": True},
+        {"dtype": torch.float16},
+        {"dtype": torch.float32, "num_key_value_heads": 4, "head_dim": 16},
+        {"rope_parameters": LLAMA3},
+        {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 100.0}},
+    ],
+    ids=str,
+)
+async def test_checkpoint_variants_match(tmp_path, changes):
+    folder = save_tiny_model(tmp_path, **changes)
+    assert (await errors_of(folder, [prompt(100)], 8, dtype="float32")).max() < 0.001
+
+
+async def test_a_config_in_the_old_spelling_with_bom_and_crlf_reads_the_same(tmp_path):
+    folder = save_tiny_model(tmp_path, rope_parameters=LLAMA3)
+    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    config = json.loads((folder / "config.json").read_text())
+    scaling = config.pop("rope_parameters")
+    config |= {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
+    (folder / "config.json").write_text(json.dumps(config, indent=1), "utf-8-sig", newline="\r\n")
+    assert (await errors_of(folder, [prompt(100)], 8, reference, dtype="float32")).max() < 0.001

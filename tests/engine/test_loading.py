@@ -1,0 +1,170 @@
+"""A setting or a tensor is honoured, or refused by name."""
+
+import json
+import shutil
+import threading
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from engine import Engine, EngineError
+from engine.actors.tier_setup import pin_arena
+from engine.config import parse_size
+from engine.executor.cpu_device import CpuDevice, limit_threads_to_quota
+from engine_kernels.cpu import CpuOps
+from tests.support.core import open_core
+from tests.support.models import prompt
+from tiers.arena import Arena
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+async def refusal(folder, **settings):
+    with pytest.raises(EngineError) as caught:
+        async with open_core(folder, **settings):
+            pass
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [
+        ("model.norm.weight", None),
+        ("model.norm.weight", torch.ones(65)),
+        ("model.norm.weight", torch.ones(64, dtype=torch.int8)),
+        ("model.layers.0.self_attn.q_proj.bias", torch.ones(256)),
+    ],
+)
+async def test_a_missing_misshapen_or_unexpected_tensor(folder, name, tensor):
+    tensors = load_file(folder / "model.safetensors") | {name: tensor}
+    save_file(
+        {n: t.clone() for n, t in tensors.items() if t is not None}, folder / "model.safetensors"
+    )
+    assert name in await refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model_type": "gpt2"}, "gpt2"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"hidden_size": 70}, "hidden_size"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+    ],
+)
+async def test_a_config_that_the_decoder_cannot_honour(folder, change, named):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    assert named in await refusal(folder)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+async def test_a_file_that_is_cut_short_or_missing(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:100])
+    assert name in await refusal(folder)
+    (folder / name).unlink()
+    assert name in await refusal(folder)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"max_model_len": 2000},
+        {"host_cache": 100},
+        {"host_cache": "900TiB"},
+        {"disk_cache": "1KiB"},
+        {"device": "cuda:99"},
+        {"device_cache_tokens": 2**31 - 1},
+    ],
+    ids=str,
+)
+async def test_a_setting_that_cannot_be_met(tiny, setting):
+    assert next(iter(setting)) in await refusal(tiny, **setting)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"page_size": 24}, {"disk_cache": "lots"}, {"tensor_parallel": 2}]
+)
+def test_a_setting_that_makes_no_sense(setting):
+    with pytest.raises(EngineError, match=next(iter(setting))):
+        Engine("model", **setting)
+
+
+def test_sizes():
+    sizes = [parse_size("size", text) for text in ("0", 7, "512MiB", "1.5 gib", "2GB")]
+    assert sizes == [0, 7, 512 << 20, 3 << 29, 2 * 10**9]
+
+
+async def test_random_weights_are_the_same_at_each_start_and_never_share_pages_with_real_ones(
+    tiny, tmp_path
+):
+    answers = []
+    for load_format in ("auto", "dummy", "dummy"):
+        async with open_core(tiny, load_format=load_format, disk_cache_dir=tmp_path) as core:
+            answers.append(await core.generate(prompt(40)))
+    assert answers[0] != answers[1] == answers[2]
+    assert [answer.cached for answer in answers] == [{}, {}, {"disk": 32}]
+
+
+async def test_the_pool_gets_what_a_rehearsal_of_the_largest_step_leaves(tiny):
+    rows = []
+
+    class Counting(CpuOps):
+        def embed(self, table, tokens):
+            rows.append(len(tokens))
+            return super().embed(table, tokens)
+
+        def sample(self, logits, *rest):
+            rows.append(-len(logits))
+            super().sample(logits, *rest)
+
+    class Profiled(CpuDevice):
+        def room_for_pages(self, rehearse):
+            rehearse()
+            assert (max(rows), -min(rows)) == (2000, 5)
+            return 10 * 16384 + 1
+
+    device = Profiled(Counting(torch.device("cpu"), torch.bfloat16))
+    limits = {"max_num_batched_tokens": 2000, "max_num_seqs": 5, "device_cache_tokens": None}
+    async with open_core(tiny, on=device, **limits) as core:
+        assert core.ready.result().device_cache_tokens == 160
+
+
+async def test_serving_does_not_wait_for_pinning(tiny):
+    pinning, finish = threading.Event(), threading.Event()
+
+    class Slow(CpuDevice):
+        def pin(self, memory):
+            pinning.set()
+            finish.wait()
+
+    device = Slow(CpuOps(torch.device("cpu"), torch.bfloat16))
+    async with open_core(tiny, on=device, host_cache="1MiB") as core:
+        await core.generate(prompt(40))
+        assert (await core.settle()).host.cached_pages == 3
+        assert pinning.is_set()
+    finish.set()
+
+
+def test_a_failure_to_pin_is_one_warning(caplog):
+    class Refusing:
+        def pin(self, memory):
+            raise RuntimeError("out of lockable memory")
+
+    pin_arena(Refusing(), Arena(8, 4096, slab_bytes=8192))
+    assert [record.levelname for record in caplog.records] == ["WARNING"]
+
+
+def test_threads_fit_the_containers_quota(tmp_path):
+    torch.set_num_threads(8)
+    for quota, threads in (("max 100000", 8), ("350000 100000", 3), ("50000 100000", 1)):
+        (tmp_path / "cpu.max").write_text(quota)
+        limit_threads_to_quota(tmp_path / "cpu.max")
+        assert torch.get_num_threads() == threads

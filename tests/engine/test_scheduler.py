@@ -1,0 +1,131 @@
+"""The scheduler alone, with a stand-in for the executor that always samples token 7."""
+
+import math
+
+from engine import SamplingParams
+from engine import messages as m
+from engine.scheduler.prefix_cache import PrefixCache
+from engine.scheduler.scheduler import Scheduler
+from tests.support.models import prompt
+
+
+class Sent(list):
+    send = list.append
+
+
+def make(pages=64, sequences=8, budget=32, **lower):
+    sent = Sent()
+    cache = PrefixCache(b"root", 16, 1, {"device": pages, **lower}, sent)
+    return Scheduler(cache, sequences, budget), sent
+
+
+def submit(scheduler, request, tokens, max_tokens=100, **params):
+    scheduler.submit(m.Submit(request, tokens, SamplingParams(max_tokens=max_tokens, **params)))
+
+
+def commit(scheduler, plan, logprob=-1.0):
+    count = sum(chunk.params is not None for chunk in plan.chunks)
+    return scheduler.commit(m.StepResult([7] * count, [logprob] * count, 0.01))
+
+
+def step(scheduler):
+    plan = scheduler.plan()
+    commit(scheduler, plan)
+    return {chunk.request: len(chunk.tokens) for chunk in plan.chunks}
+
+
+def held(scheduler):
+    return scheduler.stats().device.held_pages
+
+
+def test_decoding_and_a_chunked_prefill_share_one_budget():
+    scheduler, _ = make()
+    submit(scheduler, 0, prompt(4))
+    assert step(scheduler) == {0: 4}
+    submit(scheduler, 1, prompt(70, seed=1))
+    assert [step(scheduler) for _ in range(4)] == [{0: 1, 1: count} for count in (31, 31, 8, 1)]
+
+
+def test_short_prompts_pass_a_long_one_without_starving_it():
+    scheduler, _ = make()
+    submit(scheduler, 0, prompt(200))
+    for request in range(1, 6):
+        submit(scheduler, request, prompt(30, seed=request), max_tokens=1)
+    assert step(scheduler) == {1: 24, 0: 8}
+
+
+def test_the_next_step_is_planned_on_a_token_not_yet_known():
+    scheduler, _ = make()
+    submit(scheduler, 0, prompt(4))
+    first, second, third = scheduler.plan(), scheduler.plan(), scheduler.plan()
+    assert (first.chunks[0].start, second.chunks[0].start, third) == (0, 4, None)
+    assert second.chunks[0].tokens == [m.PENDING]
+
+
+def test_no_step_is_planned_beyond_max_tokens():
+    scheduler, _ = make()
+    submit(scheduler, 0, prompt(4), max_tokens=1)
+    assert scheduler.plan()
+    assert scheduler.plan() is None
+
+
+def test_a_stop_that_comes_a_step_late_keeps_its_pages_until_that_step_ends():
+    scheduler, _ = make()
+    submit(scheduler, 0, prompt(4), stop_token_ids=[7])
+    first, second = scheduler.plan(), scheduler.plan()
+    assert [output.finish for output in commit(scheduler, first)] == ["stop"]
+    assert held(scheduler) == 1
+    assert commit(scheduler, second) == []
+    assert held(scheduler) == 0
+
+
+def test_a_key_is_published_only_after_its_page_is_written():
+    scheduler, sent = make(host=64)
+    submit(scheduler, 0, prompt(16))
+    plan = scheduler.plan()
+    assert (scheduler.stats().device.cached_pages, sent) == (0, [])
+    commit(scheduler, plan)
+    assert scheduler.stats().device.cached_pages == len(sent[0].pages) == 1
+
+
+def test_transfers_hold_their_pages_through_an_abort():
+    scheduler, sent = make(host=64)
+    submit(scheduler, 0, prompt(40))
+    submit(scheduler, 1, prompt(16, seed=1), max_tokens=1)
+    assert step(scheduler) == {1: 16}  # the other is parked, and this one runs
+    fetch, store = sent
+    scheduler.abort(0)
+    assert held(scheduler) == 4
+    scheduler.fetched(m.Fetched(fetch.request, ["host"], None))
+    assert held(scheduler) == 1
+    scheduler.cache.stored([ref.page for ref in store.pages])
+    assert held(scheduler) == 0
+
+
+def test_a_waiter_takes_over_a_prefix_whose_owner_left():
+    scheduler, _ = make()
+    submit(scheduler, 0, prompt(100))
+    submit(scheduler, 1, prompt(100))
+    assert step(scheduler) == {0: 32}
+    scheduler.abort(0)
+    assert [(chunk.request, chunk.start) for chunk in scheduler.plan().chunks] == [(1, 32)]
+
+
+def test_disk_reads_start_while_a_request_is_queued():
+    scheduler, sent = make(sequences=1, disk=64)
+    submit(scheduler, 0, prompt(4))
+    submit(scheduler, 1, prompt(40))
+    step(scheduler)
+    assert scheduler.stats().queued == 1
+    assert [(type(message), len(message.pages)) for message in sent] == [(m.Prefetch, 2)]
+
+
+def test_logits_that_are_not_finite_fail_only_their_request():
+    scheduler, _ = make()
+    submit(scheduler, 0, prompt(4))
+    submit(scheduler, 1, prompt(5))
+    scheduler.plan()
+    broken, sound = scheduler.commit(m.StepResult([0, 7], [math.nan, -1.0], 0.01))
+    assert "not finite" in broken.error
+    assert sound.tokens == [7]
+    assert step(scheduler) == {1: 1}

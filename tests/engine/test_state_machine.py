@@ -1,0 +1,153 @@
+"""Scheduler, pool and tiers under random schedules, with a stand-in model whose KV can be checked.
+
+The stand-in writes into each slot a hash of the tokens up to it. Before it does, it checks every
+earlier slot of the sequence, so a page that is stale, misplaced or half-copied is caught at once.
+"""
+
+import asyncio
+import random
+import zlib
+from collections import deque
+from concurrent.futures import Future
+
+import pytest
+import torch
+
+from engine import Retention, SamplingParams
+from engine import messages as m
+from engine.actors.mailbox import Mailbox
+from engine.actors.tier_actor import TierActor
+from engine.scheduler.prefix_cache import PrefixCache
+from engine.scheduler.scheduler import Scheduler
+from tiers.disk_store import JOURNAL_ROOM
+from tiers.disk_writer import DiskWriter
+from tiers.host import HostTier
+from tiers.manager import TierManager
+from tiers.transfers import Transfers
+
+PAGE, PAGE_BYTES, DEVICE_PAGES = 16, 16 * 8, 14
+
+
+def states(salt, tokens):
+    state, result = zlib.crc32(str(salt).encode()), []
+    for token in tokens:
+        result.append(state := zlib.crc32(bytes([token]), state))
+    return result
+
+
+class Machine:
+    def __init__(self, seed, folder):
+        self.dice = dice = random.Random(seed)
+        self.folder = folder
+        self.memory = torch.zeros(DEVICE_PAGES, PAGE_BYTES, dtype=torch.uint8)
+        self.slots = self.memory.view(torch.int64).view(-1).numpy()
+        self.steps, self.ups, self.downs, self.replies, self.results = (deque() for _ in range(5))
+        self.host = HostTier(dice.choice([3, 12, 60]), PAGE_BYTES, caching=dice.random() < 0.8)
+        self.writer = DiskWriter(folder, JOURNAL_ROOM + dice.choice([30, 300]) * 4096, self.host)
+        transfers = Transfers(
+            self.memory, self.host.arena, self.stream(self.ups), self.stream(self.downs)
+        )
+        self.tiers = Mailbox()
+        self.actor = TierActor(TierManager(self.host, transfers, self.writer), self, self)
+        capacities = {"device": DEVICE_PAGES, "host": self.host.pool.size, "disk": 30}
+        cache = PrefixCache(b"root", PAGE, PAGE_BYTES, capacities, self.tiers)
+        self.scheduler = Scheduler(cache, dice.choice([2, 6]), dice.choice([8, 40]))
+        self.documents = [dice.choices(range(4), k=120) for _ in range(4)]
+        self.requests, self.unfinished = [], set()
+
+    def stream(self, queue):
+        return lambda work: queue.append((work, Future())) or queue[-1][1]
+
+    def send(self, message):
+        self.replies.append(message)
+
+    def submit(self):
+        dice = self.dice
+        tokens = dice.choice(self.documents)[: dice.randrange(1, 120)]
+        params = SamplingParams(
+            max_tokens=dice.randrange(1, 70),
+            stop_token_ids=dice.choice([[], [0]]),
+            cache_salt=dice.choice([None, None, "other"]),
+            cache_store=dice.random() < 0.9,
+            cache_retention=[Retention(priority=dice.randint(1, 3))] * (dice.random() < 0.2),
+        )
+        self.unfinished.add(len(self.requests))
+        self.scheduler.submit(m.Submit(len(self.requests), tokens.copy(), params))
+        self.requests.append((params.cache_salt, tokens))
+
+    def abort(self):
+        if self.unfinished:
+            self.scheduler.abort(request := self.dice.choice(sorted(self.unfinished)))
+            self.unfinished.remove(request)
+
+    def damage(self):
+        for path in list(self.folder.glob("v1/pages/*"))[:2]:
+            with path.open("wb") as file:
+                file.write(b"?" * (PAGE_BYTES + 64))
+
+    def clear(self):
+        self.scheduler.clear()
+        self.tiers.send(m.Clear(0))
+
+    def run_step(self):
+        if not self.steps:
+            return
+        sampled = []
+        for chunk in self.steps.popleft().chunks:
+            salt, tokens = self.requests[chunk.request]
+            end = chunk.start + len(chunk.tokens)
+            assert chunk.tokens in ([m.PENDING], tokens[chunk.start : end])
+            where = [chunk.pages[p // PAGE] * PAGE + p % PAGE for p in range(end)]
+            expected = states(salt, tokens[:end])
+            assert self.slots[where[: chunk.start]].tolist() == expected[: chunk.start]
+            self.slots[where[chunk.start :]] = expected[chunk.start :]
+            if chunk.params:
+                assert end == len(tokens)
+                tokens.append(expected[-1] % 40)
+                sampled.append(tokens[-1])
+        self.results.append(m.StepResult(sampled, [-1.0] * len(sampled), 1.0))
+
+    def commit(self):
+        for output in self.scheduler.commit(self.results.popleft()) if self.results else []:
+            assert output.request in self.unfinished
+            if output.finish:
+                self.unfinished.remove(output.request)
+
+    def copy(self):
+        if queue := self.dice.choice([self.ups, self.downs]):
+            work, done = queue.popleft()
+            done.set_result(work())
+
+    def deliver(self):
+        match self.replies.popleft() if self.replies else None:
+            case m.Fetched() as fetched:
+                self.scheduler.fetched(fetched)
+            case m.Stored(pages):
+                self.scheduler.cache.stored(pages)
+
+    async def act(self, moves):
+        self.dice.choices(list(moves), list(moves.values()))[0]()
+        while plan := self.scheduler.plan():
+            self.steps.append(plan)
+        await asyncio.sleep(0)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(6, 120))]
+)
+async def test_every_read_is_right_and_all_is_returned(seed, tmp_path):
+    machine = Machine(seed, tmp_path)
+    await machine.writer.open()
+    actor = asyncio.create_task(machine.actor.run(machine.tiers))
+    progress = dict.fromkeys([machine.run_step, machine.commit, machine.copy, machine.deliver], 100)
+    trouble = {machine.submit: 5, machine.abort: 1, machine.damage: 0.3, machine.clear: 0.1}
+    async with asyncio.timeout(60):
+        while len(machine.requests) < 80:
+            await machine.act(progress | trouble)
+        while not machine.scheduler.idle and not actor.done():
+            await machine.act(progress)
+        machine.tiers.send(m.Closed())
+        await actor
+    assert machine.unfinished == set()
+    assert machine.scheduler.stats().device.held_pages == machine.host.pool.stats().held_pages == 0
+    assert machine.writer.health.faults == 0

@@ -1,0 +1,151 @@
+"""Joined deltas equal the whole text, wherever tokens and stop strings cut it."""
+
+import json
+import random
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, normalizers
+from transformers import PreTrainedTokenizerFast
+
+from engine import InvalidRequest, SamplingParams
+from engine.messages import Output, Ready, Submit
+from engine.text.codec import Codec
+from engine.text.intake import Intake, configured_end_tokens
+from engine.text.reply import Reply
+from engine.text.stops import StopFilter
+from tests.support.models import BOS, EOS, TURN, VOCABULARY, byte_tokenizer
+
+TEXT = "naïve 👩‍👩‍👧 日本語 END of it"
+
+
+@pytest.fixture(scope="module")
+def codec(tiny):
+    return Codec(tiny)
+
+
+@pytest.fixture
+def intake(codec):
+    return Intake(codec, {TURN}, Ready(VOCABULARY, 100, 64, 1, []))
+
+
+def deltas(codec, tokens, stop=(), prompt=(BOS,), finish="length"):
+    reply = Reply(codec, Submit(0, list(prompt), SamplingParams(stop=stop)))
+    for count, token in enumerate(tokens, 1):
+        delta = reply.advance(Output(0, [token], [0.0], finish if count == len(tokens) else None))
+        yield delta
+        if delta.finish_reason:
+            return
+
+
+def text_of(*args, **options):
+    return "".join(delta.text for delta in deltas(*args, **options))
+
+
+def test_a_reply_cut_at_any_token_decodes_as_the_tokenizer_would(codec):
+    tokens = codec.encode(TEXT)[1:]
+    for cut in range(1, len(tokens) + 1):
+        assert text_of(codec, tokens[:cut]) == codec.decode(tokens[:cut])
+    assert not any("\ufffd" in delta.text for delta in deltas(codec, tokens))
+
+
+def test_random_bytes_decode_as_the_tokenizer_would(codec):
+    dice = random.Random(0)
+    high = codec.encode("é日👩")[1:]
+    for alphabet in [range(256), high] * 100:
+        tokens = dice.choices(alphabet, k=dice.randrange(1, 80))
+        assert text_of(codec, tokens) == codec.decode(tokens)
+
+
+@pytest.mark.parametrize("stop", ["END", "👩‍👧", "本", " ", "it"])
+def test_a_stop_string_ends_the_reply_and_none_of_it_shows(codec, stop):
+    *_, last = pieces = list(deltas(codec, codec.encode(TEXT)[1:], [stop]))
+    assert "".join(piece.text for piece in pieces) == TEXT.partition(stop)[0]
+    assert (last.finish_reason, last.usage.completion_tokens) == ("stop", len(pieces))
+
+
+def test_the_start_of_a_stop_string_is_given_back_at_the_end(codec):
+    assert text_of(codec, codec.encode("the EN")[1:], ["END"]) == "the EN"
+
+
+def test_an_end_token_has_no_text(codec):
+    assert text_of(codec, codec.encode("ab")[1:], finish="stop") == "a"
+
+
+def test_stops_do_not_depend_on_how_text_is_cut():
+    dice = random.Random(0)
+    for _ in range(2000):
+        text = "".join(dice.choices("abc", k=12))
+        stops = ["".join(dice.choices("abc", k=dice.randint(2, 4))) for _ in range(2)]
+        ends = [n for n in range(13) if text[:n].endswith(tuple(stops))]
+        expected = text
+        if ends:
+            expected = min((text[: ends[0]].removesuffix(stop) for stop in stops), key=len)
+        stream, shown, size = StopFilter(stops), "", dice.randint(1, 6)
+        for start in range(0, 12, size):
+            shown += "" if stream.stopped else stream.push(text[start : start + size])
+        assert shown + stream.flush() == expected
+
+
+def test_a_sentencepiece_reply_keeps_its_spaces_and_bytes(tmp_path):
+    pieces = ["▁a", "▁b", *(f"<0x{byte:02X}>" for byte in "日".encode())]
+    backend = Tokenizer(models.BPE({p: i for i, p in enumerate(pieces)}, [], byte_fallback=True))
+    backend.normalizer = normalizers.Replace(" ", "▁")
+    steps = (
+        decoders.Replace("▁", " "),
+        decoders.ByteFallback(),
+        decoders.Fuse(),
+        decoders.Strip(" ", 1),
+    )
+    backend.decoder = decoders.Sequence(list(steps))
+    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path)
+    assert text_of(Codec(tmp_path), [1, 2, 3, 4, 2, 3, 4, 0], prompt=[0]) == " b日日 a"
+
+
+def test_bos_is_never_doubled(codec):
+    assert codec.encode("<s>a") == codec.encode("a") == [BOS, codec.encode("a")[1]]
+    assert codec.encode_chat([{"role": "user", "content": "a"}]).count(BOS) == 1
+
+
+def test_control_tokens_typed_in_a_message_stay_text(codec):
+    assert codec.encode_chat([{"role": "user", "content": "a<turn>b"}]).count(TURN) == 1
+
+
+def test_end_tokens_are_the_union_of_all_three_sources(tmp_path):
+    byte_tokenizer().save_pretrained(tmp_path)
+    codec = Codec(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": 5}))
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [6, 7]}))
+    intake = Intake(codec, configured_end_tokens(tmp_path), Ready(VOCABULARY, 100, 64, 1, []))
+    assert intake.prepare(0, "a", SamplingParams()).params.stop_token_ids == [5, 6, 7, EOS]
+    assert intake.prepare(0, "a", SamplingParams(ignore_eos=True)).params.stop_token_ids == []
+
+
+def test_max_tokens_is_clamped_to_what_fits(intake):
+    assert intake.prepare(0, [1] * 60, SamplingParams(max_tokens=10**30)).params.max_tokens == 4
+
+
+@pytest.mark.parametrize(
+    ("prompt", "params", "cause"),
+    [
+        ("", {}, "empty"),
+        ([], {}, "empty"),
+        (None, {}, "a prompt is"),
+        ([1, "a"], {}, "only token ids"),
+        ([1, -1], {}, "token id -1"),
+        ([VOCABULARY], {}, "outside the vocabulary"),
+        ([1] * 100, {}, "context holds 100"),
+        ([1] * 64, {}, "page pool holds 64"),
+        ("\ud800", {}, "surrogate"),
+        ([{"role": "user", "content": "\ud800"}], {}, "surrogate"),
+        ("a", {"stop": "\ud800"}, "surrogate"),
+        ("a", {"stop": [""]}, "stop"),
+        ("a", {"temperature": float("nan")}, "temperature"),
+        ("a", {"top_k": 1.5}, "top_k"),
+        ("a", {"top_p": 0}, "top_p"),
+        ("a", {"max_tokens": 0}, "max_tokens"),
+        ("a", {"stop_token_ids": [999]}, "stop_token_ids"),
+    ],
+)
+def test_bad_requests_are_refused_with_their_cause(intake, prompt, params, cause):
+    with pytest.raises(InvalidRequest, match=cause):
+        intake.prepare(0, prompt, SamplingParams(**params))

@@ -1,0 +1,92 @@
+"""A real core in the test's own process, which spares each test the start of another."""
+
+import asyncio
+import contextlib
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import msgspec
+
+from benchmarks.servers import is_idle
+from engine import SamplingParams
+from engine import messages as m
+from engine.actors.core import run_core
+from engine.actors.mailbox import Mailbox
+from engine.config import make_config
+
+
+@dataclass
+class Answer:
+    """Two are equal if their tokens and logprobs are, bit for bit."""
+
+    tokens: list
+    logprobs: list
+    cached: dict = field(compare=False)
+    miss: str | None = field(compare=False)
+
+
+class Core:
+    def __init__(self):
+        self.inbox = Mailbox()
+        self.ready = asyncio.get_running_loop().create_future()
+        self._ids = itertools.count()
+        self._answers = defaultdict(Mailbox)
+
+    def send(self, message):
+        if isinstance(message, m.Ready):
+            return self.ready.set_result(message)
+        for item in message.outputs if isinstance(message, m.Outputs) else [message]:
+            self._answers[item.request].send(item)
+        return None
+
+    def submit(self, prompt, max_tokens=12, **params):
+        request = next(self._ids)
+        params = SamplingParams(max_tokens=max_tokens, **{"seed": 1} | params)
+        self.inbox.send(m.Submit(request, list(prompt), params))
+        return request
+
+    async def generate(self, prompt, max_tokens=12, **params):
+        outputs = []
+        request = self.submit(prompt, max_tokens, **params)
+        while not (outputs and outputs[-1].finish):
+            outputs += await self._answers[request].receive()
+            if outputs[-1].error:
+                raise RuntimeError(outputs[-1].error)
+        tokens = [token for output in outputs for token in output.tokens]
+        logprobs = [logprob for output in outputs for logprob in output.logprobs]
+        cached = {tier: n for tier, n in outputs[0].reuse.tokens_by_tier.items() if n}
+        return Answer(tokens, logprobs, cached, outputs[0].reuse.miss)
+
+    async def ask(self, kind):
+        request = next(self._ids)
+        self.inbox.send(kind(request))
+        return (await self._answers[request].receive())[0]
+
+    async def settle(self):
+        """Wait until nothing is held, and return the stats."""
+        async with asyncio.timeout(30):
+            while not is_idle(msgspec.to_builtins(stats := (await self.ask(m.GetStats)).stats)):
+                await asyncio.sleep(0.005)
+        return stats
+
+
+@contextlib.asynccontextmanager
+async def open_core(model, on=None, **settings):
+    """The host and disk tiers are off unless asked for. `on` is a Device."""
+    defaults = {"device": "cpu", "host_cache": 0, "device_cache_tokens": 4096}
+    defaults["disk_cache"] = "256MiB" if "disk_cache_dir" in settings else 0
+    core = Core()
+    start = m.Start(make_config(model=model, **defaults | settings), str(model))
+    running = asyncio.create_task(run_core(start, core.inbox, core, on))
+    await asyncio.wait([running, core.ready], return_when=asyncio.FIRST_COMPLETED)
+    test = asyncio.current_task()
+    running.add_done_callback(lambda _: running.exception() and not closing and test.cancel())
+    closing = running.done()
+    try:
+        if not running.done():
+            yield core
+    finally:
+        closing = True
+        core.inbox.send(m.Closed())
+        await running

@@ -1,0 +1,32 @@
+"""A real server, and the real OpenAI client."""
+
+import openai
+
+from benchmarks.servers import Server
+from tests.support.core import Answer
+
+
+def serve(model, **settings):
+    defaults = {"served_model_name": "m", "device": "cpu", "host_cache": 0}
+    defaults["disk_cache"] = "256MiB" if "disk_cache_dir" in settings else 0
+    return Server(model, **defaults | settings)
+
+
+def client(server, key="none"):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key=key, max_retries=0, timeout=120)
+
+
+def answer(server, prompt, max_tokens=8, **extra):
+    with client(server) as api:
+        reply = api.completions.create(
+            model="m",
+            prompt=prompt,
+            max_tokens=max_tokens,
+            seed=1,
+            logprobs=0,
+            extra_body={"ignore_eos": True, **extra},
+        )
+    details, logprobs = reply.usage.prompt_tokens_details, reply.choices[0].logprobs
+    cached = {tier: count for tier, count in details.cached_tokens_by_tier.items() if count}
+    assert details.cached_tokens == sum(cached.values())
+    return Answer(logprobs.tokens, logprobs.token_logprobs, cached, details.cache_miss_reason)
