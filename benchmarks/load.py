@@ -1,0 +1,60 @@
+"""Timed requests to any OpenAI-compatible server."""
+
+import asyncio
+import json
+import random
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds from sending a request to its first and last tokens."""
+
+    first: float
+    last: float
+    usage: dict[str, Any]
+
+
+def random_prompt(length: int, vocabulary: int) -> list[int]:
+    return random.choices(range(vocabulary // 50, vocabulary), k=length)
+
+
+def complete(url: str, prompts: list[list[int]], tokens: int) -> list[Timing]:
+    """Send all prompts at once, greedy and streamed, for exactly `tokens` each."""
+
+    async def all_of_them() -> list[Timing]:
+        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(sock_read=600)
+        async with aiohttp.ClientSession(url, connector=connector, timeout=timeout) as session:
+            async with session.get("/v1/models") as reply:
+                model = (await reply.json())["data"][0]["id"]
+            return await asyncio.gather(*(_one(session, model, p, tokens) for p in prompts))
+
+    return asyncio.run(all_of_them())
+
+
+async def _one(
+    session: aiohttp.ClientSession, model: str, prompt: list[int], tokens: int
+) -> Timing:
+    body = {"model": model, "prompt": prompt, "max_tokens": tokens, "temperature": 0}
+    body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+    started, arrivals, usage = time.perf_counter(), [], {}
+    async with session.post("/v1/completions", json=body) as reply:
+        if reply.status != 200:
+            raise RuntimeError(f"{reply.url} answered {reply.status}: {await reply.text()}")
+        async for line in reply.content:
+            if line.startswith(b"data: {"):
+                event = json.loads(line[6:])
+                usage = event.get("usage") or usage
+                if event.get("choices"):
+                    arrivals.append(time.perf_counter() - started)
+    if usage.get("completion_tokens") != tokens:
+        raise ShortReply(f"{reply.url} did not give {tokens} tokens: {usage}")
+    return Timing(arrivals[0], arrivals[-1], usage)
+
+
+class ShortReply(RuntimeError):
+    pass

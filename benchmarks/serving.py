@@ -1,0 +1,166 @@
+"""Speed over HTTP, beside any OpenAI-compatible peer that serves the same model.
+
+kvtier is started here. Peers are given by URL, and runs alternate between the servers, because
+only a ratio of neighbouring runs means much on a shared machine.
+"""
+
+import argparse
+import json
+import math
+import statistics
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.load import ShortReply, complete, random_prompt
+from benchmarks.servers import Server, drop_from_os_cache
+from engine.models.files import locate, read_json
+
+Row = dict[str, Any]
+
+DOCUMENTS = 6
+
+
+class Suite:
+    def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
+        self.options = arguments
+        self.scratch = scratch
+        self.folder = locate(arguments.model, weights=True)
+        self.vocabulary = read_json(self.folder / "config.json")["vocab_size"]
+        self.length = arguments.prompt_tokens
+
+    def serve(self, cache: str, **settings: object) -> Server:
+        return Server(self.options.model, disk_cache_dir=self.scratch / cache, **settings)
+
+    def fresh(self, count: int, length: int) -> list[list[int]]:
+        return [random_prompt(length, self.vocabulary) for _ in range(count)]
+
+    def decode(self, url: str) -> float:
+        (timing,) = complete(url, self.fresh(1, 128), 96)
+        return 95 / max(timing.last - timing.first, 1e-9)
+
+    def prefill(self, url: str) -> float:
+        return self.length / complete(url, self.fresh(1, self.length), 1)[0].first
+
+    def batch(self, url: str) -> float:
+        return 16 * 64 / max(timing.last for timing in complete(url, self.fresh(16, 64), 64))
+
+    def throughput(self) -> Iterator[Row]:
+        with self.serve("throughput") as server:
+            for workload in (self.decode, self.prefill, self.batch):
+                urls = [server.url, *filter(None, [self.options.peer])]
+                runs = _alternate(workload, urls, self.options.rounds, server.settle)
+                yield _compare(workload.__name__, "tokens/s", *runs)
+
+    def cached(self) -> Iterator[Row]:
+        """The device has room for one document, so each evicts the last."""
+        documents = self.fresh(DOCUMENTS, self.length)
+        settings = {"device_cache_tokens": self.length + 32, "host_cache": "1GiB"}
+
+        def ask(url: str, document: list[int], tier: str | None = None) -> float:
+            (timing,) = complete(url, [document + self.fresh(1, 8)[0]], 1)
+            if tier:
+                found = timing.usage["prompt_tokens_details"]["cached_tokens_by_tier"]
+                if found[tier] < 0.95 * self.length:
+                    raise RuntimeError(f"a document did not come from the {tier} tier: {found}")
+            return 1000 * timing.first
+
+        peer = self.options.returning_peer
+        ours: list[float] = []
+        theirs: list[float] = []
+        with self.serve("cached", **settings) as server:
+            cold = [ask(server.url, document) for document in documents]
+            for document in documents if peer else []:
+                ask(peer, document)
+            for document in documents * self.options.rounds:
+                server.settle()
+                ours.append(ask(server.url, document, "host"))
+                theirs += [ask(peer, document)] if peer else []
+        yield _compare("returning, from host memory", "ms", ours, theirs)
+        for name in ("restarted, from disk", "restarted, OS cache dropped"):
+            if "dropped" in name:
+                drop_from_os_cache(self.scratch / "cached")
+            with self.serve("cached", **settings) as server:
+                warm = [ask(server.url, document, "disk") for document in documents]
+            sooner = statistics.median(cold) / statistics.median(warm)
+            yield _compare(name, "ms", warm) | {"times_sooner_than_cold": sooner}
+
+    def overhead(self) -> Iterator[Row]:
+        """Cold prompts with short replies write the most pages for the least work."""
+        with self.serve("overhead") as on, self.serve("off", host_cache=0, disk_cache=0) as off:
+
+            def rate(url: str) -> float:
+                timings = complete(url, self.fresh(2, self.length // 2), 16)
+                return (self.length + 32) / max(timing.last for timing in timings)
+
+            runs = _alternate(rate, [on.url, off.url], 6 * self.options.rounds, on.settle)
+        yield _compare("tiers on against off, no reuse", "tokens/s", *runs)
+
+    def footprint(self) -> Iterator[Row]:
+        """Memory is read after more tokens than the device and the host hold together."""
+        seconds = []
+        for _ in range(self.options.rounds):
+            with self.serve("footprint") as server:
+                seconds.append(server.seconds_to_ready)
+        yield _compare("launch to ready", "s", seconds)
+        tokens, host = 4 * self.length, 128 << 20
+        with self.serve("footprint", device_cache_tokens=tokens, host_cache=host) as server:
+            complete(server.url, self.fresh(12, self.length), 4)
+            stats, peak = server.settle(), server.peak_memory()
+        weights = sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
+        caches = stats["device"]["capacity_pages"] * stats["page_bytes"] + host
+        yield _compare("peak memory", "MiB", [peak / 2**20]) | {
+            "beyond_weights_and_caches": (peak - weights - caches) / 2**20
+        }
+
+
+def _alternate(
+    measure: Callable[[str], float], urls: list[str], rounds: int, between: Callable[[], object]
+) -> list[list[float]]:
+    """Each URL's results, without a first round that warms it up."""
+    results: dict[str, list[float]] = {url: [] for url in urls}
+    for turn in range(rounds + 1):
+        for url in urls[:: -1 if turn % 2 else 1]:
+            try:
+                results[url].append(measure(url))
+            except ShortReply:  # llama.cpp now and then ends a reply at invalid UTF-8
+                results[url].append(measure(url))
+            between()
+    return [values[1:] for values in results.values()]
+
+
+def _compare(name: str, unit: str, ours: list[float], theirs: list[float] | None = None) -> Row:
+    """Medians, and the geometric mean of paired ratios with two standard errors either side."""
+    row: Row = {"workload": name, "unit": unit, "ours": statistics.median(ours)}
+    if theirs:
+        logs = [math.log(a / b) for a, b in zip(ours, theirs, strict=True)]
+        mean = statistics.fmean(logs)
+        margin = 2 * statistics.stdev(logs) / math.sqrt(len(logs)) if len(logs) > 1 else 0
+        row |= {"other": statistics.median(theirs), "ratio": math.exp(mean)}
+        row |= {"ratio_low": math.exp(mean - margin), "ratio_high": math.exp(mean + margin)}
+    return row
+
+
+def main() -> None:
+    parts = ["throughput", "cached", "overhead", "footprint"]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.serving", description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--peer", metavar="URL", help="a peer with room for 16 streams")
+    parser.add_argument("--returning-peer", metavar="URL", help="a peer with room for one document")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--prompt-tokens", type=int, default=1024)
+    parser.add_argument("--json", action="store_true", help="print each row as JSON")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        suite = Suite(arguments, Path(scratch))
+        for part in arguments.only:
+            for row in getattr(suite, part)():
+                numbers = (f"{k} {v:.4g}" for k, v in row.items() if isinstance(v, float))
+                line = f"{row['workload']} ({row['unit']}): {', '.join(numbers)}"
+                print(json.dumps(row) if arguments.json else line, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Every way into the engine from outside: HTTP and the command line."""

@@ -1,0 +1,30 @@
+"""Who may call which route. Internal."""
+
+import hmac
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from server.config import ServerConfig
+
+
+def require_keys(config: ServerConfig) -> Middleware:
+    @web.middleware
+    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.path.startswith("/admin/"):
+            if config.admin_key is None:
+                raise web.HTTPForbidden(text="admin routes are off: start with --admin-key")
+            _check_bearer(request, config.admin_key)
+        elif config.api_key and request.path != "/health":
+            _check_bearer(request, config.api_key)
+        return await handler(request)
+
+    return check
+
+
+def _check_bearer(request: web.Request, key: str) -> None:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    given, wanted = (text.encode(errors="surrogateescape") for text in (token.strip(), key))
+    if not hmac.compare_digest(given, wanted) or scheme.lower() != "bearer":
+        text = "the bearer token is missing or wrong"
+        raise web.HTTPUnauthorized(text=text, headers={"WWW-Authenticate": "Bearer"})

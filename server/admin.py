@@ -1,0 +1,44 @@
+"""Routes that change the server's state. They exist only when an admin key is set. Internal."""
+
+import msgspec
+from aiohttp import web
+
+from engine.errors import InvalidRequest
+from engine.front import Front
+from engine.params import Retention, SamplingParams
+from server.openai.replies import usage
+from server.openai.requests import Message
+from server.wire import json_response, read_body
+
+
+class WarmRequest(msgspec.Struct, forbid_unknown_fields=True):
+    prompt: str | list[int] | None = None
+    messages: list[Message] | None = None
+    cache_salt: str | None = None
+    cache_retention: list[Retention] = msgspec.field(default_factory=list)
+
+
+class Admin:
+    def __init__(self, front: Front) -> None:
+        self._front = front
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.post("/admin/cache/warm", self.warm),
+            web.post("/admin/cache/clear", self.clear),
+        ]
+
+    async def warm(self, request: web.Request) -> web.Response:
+        body = await read_body(request, WarmRequest)
+        if (body.prompt is None) == (body.messages is None):
+            raise InvalidRequest("give either prompt or messages", "prompt")
+        prompt = body.prompt or [message.for_template() for message in body.messages or []]
+        params = SamplingParams(
+            max_tokens=1, cache_salt=body.cache_salt, cache_retention=body.cache_retention
+        )
+        reply = await self._front.generate(await self._front.prepare(prompt, params))
+        return json_response({"usage": usage(reply.usage)})
+
+    async def clear(self, request: web.Request) -> web.Response:
+        await self._front.clear_cache()
+        return json_response({"cleared": True})

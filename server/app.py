@@ -1,0 +1,32 @@
+"""The HTTP application. Internal."""
+
+from aiohttp import web
+
+from engine.errors import Unavailable
+from engine.front import Front
+from server.access import require_keys
+from server.admin import Admin
+from server.config import ServerConfig
+from server.openai.errors import errors_as_json
+from server.openai.routes import OpenAI
+from server.wire import json_response
+
+MAX_BODY = 32 << 20
+
+
+def create_app(front: Front, config: ServerConfig, model: str) -> web.Application:
+    async def health(request: web.Request) -> web.Response:
+        if not front.healthy:
+            raise Unavailable("the engine's core has stopped")
+        return json_response({"status": "ok"})
+
+    async def stats(request: web.Request) -> web.Response:
+        return json_response(await front.stats())
+
+    app = web.Application(
+        middlewares=[errors_as_json, require_keys(config)], client_max_size=MAX_BODY
+    )
+    app.add_routes([web.get("/health", health), web.get("/stats", stats)])
+    app.add_routes(OpenAI(front, config.served_model_name or model).routes())
+    app.add_routes(Admin(front).routes())
+    return app

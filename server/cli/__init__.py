@@ -1,0 +1,31 @@
+"""The command line: `kvtier`, or `python -m engine`. Its flags are public, and its code is not."""
+
+import sys
+
+from engine.errors import EngineError
+from engine.logs import log_to_stderr
+from server.cli import cache, chat, serve
+from server.cli.flags import Parser
+
+
+def make_parser() -> Parser:
+    parser = Parser(
+        prog="kvtier", description="An LLM server that never computes the same prompt twice."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, command in (("serve", serve), ("chat", chat), ("cache", cache)):
+        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+    return parser
+
+
+def main() -> None:
+    arguments = make_parser().parse_args()
+    log_to_stderr()
+    try:
+        arguments.run(arguments)
+    except EngineError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

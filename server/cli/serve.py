@@ -1,0 +1,76 @@
+"""Serve a model over HTTP."""
+
+import argparse
+import asyncio
+import logging
+import os
+import signal
+import socket
+
+import uvloop
+from aiohttp import web
+
+from engine.config import EngineConfig
+from engine.errors import EngineError
+from engine.front import open_front
+from engine.validation import checked
+from server.app import create_app
+from server.cli.flags import add_engine_arguments, add_flags, engine_config, settings_for
+from server.config import ServerConfig
+
+log = logging.getLogger("kvtier")
+
+_DRAIN_SECONDS = 10.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, ServerConfig)
+    add_engine_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    keys = {
+        name: os.environ.get(f"KVTIER_{name.upper()}") or None for name in ("api_key", "admin_key")
+    }
+    config = checked(keys | settings_for(ServerConfig, arguments), ServerConfig)
+    engine = engine_config(arguments)
+    with _bind(config) as listener:  # before the model loads, so that a mistake shows at once
+        uvloop.run(_serve(engine, config, listener))
+
+
+def _bind(config: ServerConfig) -> socket.socket:
+    listener = socket.socket(socket.AF_INET6 if ":" in config.host else socket.AF_INET)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((config.host, config.port))
+    except OSError as error:
+        raise _cannot_listen(config, error) from None
+    return listener
+
+
+def _cannot_listen(config: ServerConfig, error: OSError) -> EngineError:
+    return EngineError(f"cannot listen on {config.host} port {config.port}: {error.strerror}")
+
+
+async def _serve(engine: EngineConfig, config: ServerConfig, listener: socket.socket) -> None:
+    async with open_front(engine) as front:
+        stop = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        runner = web.AppRunner(
+            create_app(front, config, engine.model),
+            handler_cancellation=True,
+            access_log=None,
+            keepalive_timeout=75,
+            shutdown_timeout=_DRAIN_SECONDS / 2,  # aiohttp spends it twice
+        )
+        await runner.setup()
+        try:
+            await web.SockSite(runner, listener, backlog=2048).start()
+        except OSError as error:
+            raise _cannot_listen(config, error) from None
+        host = f"[{config.host}]" if ":" in config.host else config.host
+        log.info("Serving %s at http://%s:%d", engine.model, host, listener.getsockname()[1])
+        await stop.wait()
+        log.info("Stopping")
+        await runner.cleanup()

@@ -1,0 +1,27 @@
+"""The server's own settings. Internal."""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from engine.config import about
+
+Key = Annotated[str, Meta(min_length=1)]
+
+
+class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    host: Annotated[str, about("server", "address to listen on")] = "127.0.0.1"
+    port: Annotated[
+        int, about("server", "port to listen on; 0 picks one"), Meta(ge=0, le=65535)
+    ] = 8000
+    served_model_name: Annotated[
+        str | None, about("server", "the model's name in requests (default: MODEL)")
+    ] = None
+    api_key: Annotated[
+        Key | None, about("server", "bearer token for all but /health (default: $KVTIER_API_KEY)")
+    ] = None
+    admin_key: Annotated[
+        Key | None,
+        about("server", "turns on /admin, as its bearer token (default: $KVTIER_ADMIN_KEY)"),
+    ] = None

@@ -1,0 +1,123 @@
+"""`python -m engine`, as a user runs it."""
+
+import json
+import re
+import socket
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+
+import openai
+import psutil
+import pytest
+
+from server.cli import make_parser
+from server.cli.flags import engine_config
+from tests.support.core import open_core
+from tests.support.http import answer, client, serve
+from tests.support.models import SMOLLM, prompt
+
+
+def run(*arguments, **options):
+    command = [sys.executable, "-m", "engine", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=200, **options)
+
+
+def failure(*arguments):
+    result = run(*arguments)
+    assert result.returncode != 0
+    (line,) = result.stderr.splitlines()
+    return line
+
+
+def test_a_real_model_answers_from_disk_after_a_restart(tmp_path):
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    replies = []
+    for hash_seed in "12":
+        env = {"PYTHONHASHSEED": hash_seed}
+        with serve(SMOLLM, env=env, disk_cache_dir=tmp_path, host_cache="64MiB") as server:
+            with client(server) as api:
+                replies.append(
+                    api.chat.completions.create(
+                        model="m", messages=question, temperature=0, logprobs=True
+                    )
+                )
+            assert re.search("host tier: .* on .*pages", server.log)
+            assert server.stop() == 0
+    cold, warm = replies
+    assert "Paris" in cold.choices[0].message.content
+    assert cold.choices[0].finish_reason == "stop"
+    assert warm.choices == cold.choices
+    assert warm.usage.prompt_tokens_details.cached_tokens_by_tier == {
+        "device": 0,
+        "host": 0,
+        "disk": 32,
+    }
+
+
+def test_mistakes_are_one_clear_line(tiny, tmp_path):
+    assert "no model folder at '/no/such/model'" in failure("serve", "/no/such/model", "--port=0")
+    assert "config.json" in failure("serve", tmp_path, "--port=0")
+    assert "host_cache" in failure("serve", tiny, "--host-cache", "big")
+    assert "--page-size" in failure("serve", tiny, "--page-size", "7")
+    assert "no disk cache" in failure("cache", "stats", tmp_path)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port}: Address already in use" in failure("serve", tiny, "--port", port)
+
+
+def test_flags_take_dashes_or_underscores():
+    words = ["serve", "a_b", "--max_model_len=9", "--disk-cache", "1KiB", "--enforce_eager"]
+    config = engine_config(make_parser().parse_args(words))
+    assert (config.model, config.max_model_len, config.disk_bytes) == ("a_b", 9, 1024)
+    assert config.enforce_eager
+
+
+def test_chat_reuses_its_history_and_outlives_a_refusal(tiny):
+    lines = "Tell me about page tables.\r\n\n" + "x" * 2000 + "\nGo on.\n"
+    result = run("chat", tiny, "--disk-cache=0", "--max-tokens=5", input=lines)
+    assert result.returncode == 0
+    notes = [line for line in result.stderr.splitlines() if line.startswith(("[", "error"))]
+    assert len(notes) == 3
+    assert "too long" in notes[1]
+    assert "from device" in notes[2]
+
+
+def test_random_weights_need_only_a_config_and_health_follows_the_core(tiny, tmp_path):
+    (tmp_path / "config.json").write_bytes((tiny / "config.json").read_bytes())
+    with serve(tmp_path, load_format="dummy") as server:
+        assert len(answer(server, [1, 2, 3]).logprobs) == 8
+        with pytest.raises(openai.BadRequestError, match="no tokenizer"):
+            answer(server, "text")
+        server.processes[1].kill()
+        with pytest.raises(openai.InternalServerError, match="core has stopped"):
+            answer(server, [1, 2, 3])
+        with pytest.raises(urllib.error.HTTPError, match="503"):
+            urllib.request.urlopen(f"{server.url}/health")
+
+
+def test_the_core_ends_when_the_front_is_killed(tiny):
+    with serve(tiny) as server:
+        front, core = server.processes
+        front.kill()
+        psutil.wait_procs([core], timeout=10)
+        assert not core.is_running() or core.status() == psutil.STATUS_ZOMBIE
+
+
+async def test_cache_stats_verify_and_clear(tiny, tmp_path):
+    async with open_core(tiny, disk_cache_dir=tmp_path) as core:
+        await core.generate(prompt(65), 1)
+    (tmp_path / "notes.txt").write_text("not the cache's")
+
+    def report(action):
+        result = run("cache", action, tmp_path, "--json")
+        return result.returncode, json.loads(result.stdout)
+
+    assert report("stats")[1]["pages"] == 4
+    assert report("verify") == (0, {"sound_pages": 4, "damaged_pages": 0})
+    next(tmp_path.glob("v1/pages/*")).write_bytes(b"short")
+    assert report("verify") == (1, {"sound_pages": 3, "damaged_pages": 1})
+    assert report("clear") == (0, {"removed_pages": 3})
+    assert list(tmp_path.glob("v1/pages/*")) == []
+    assert (tmp_path / "notes.txt").exists()
