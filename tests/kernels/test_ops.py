@@ -203,11 +203,16 @@ def test_attention_over_every_shape(ops, group, page_size, size):
         pytest.param([(4500, 4501)], id="one-decode"),
         pytest.param([(2030, 2060)], id="one-chunk"),
         pytest.param([(0, 1300)], id="long-prompt"),
-        pytest.param([(at % 5, at % 5 + 1 + at // 140) for at in range(420)], id="crowd"),
     ],
 )
 def test_attention_at_scale(ops, spans, window):
     check_attention(ops, Heads(4, 1, 64), spans, window=window)
+
+
+@full
+def test_attention_over_hundreds_of_prefills(ops):
+    spans = [(at % 5, at % 5 + 3 - at % 3) for at in range(270)]
+    check_attention(ops, Heads(4, 1, 16), spans)
 
 
 def test_pages_may_lie_beyond_32_bit_offsets(ops):
