@@ -23,7 +23,7 @@ def random_prompt(length: int, vocabulary: int) -> list[int]:
     return random.choices(range(vocabulary // 50, vocabulary), k=length)
 
 
-def complete(url: str, prompts: list[list[int]], tokens: int) -> list[Timing]:
+def complete(url: str, prompts: list[list[int]], tokens: int, **extra: object) -> list[Timing]:
     """Send all prompts at once, greedy and streamed, for exactly `tokens` each."""
 
     async def all_of_them() -> list[Timing]:
@@ -31,17 +31,17 @@ def complete(url: str, prompts: list[list[int]], tokens: int) -> list[Timing]:
         async with aiohttp.ClientSession(url, connector=connector, timeout=timeout) as session:
             async with session.get("/v1/models") as reply:
                 model = (await reply.json())["data"][0]["id"]
-            return await asyncio.gather(*(_one(session, model, p, tokens) for p in prompts))
+            body = {"model": model, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+            body |= {"stream": True, "stream_options": {"include_usage": True}, **extra}
+            return await asyncio.gather(*(_one(session, body | {"prompt": p}) for p in prompts))
 
     return asyncio.run(all_of_them())
 
 
-async def _one(
-    session: aiohttp.ClientSession, model: str, prompt: list[int], tokens: int
-) -> Timing:
-    body = {"model": model, "prompt": prompt, "max_tokens": tokens, "temperature": 0}
-    body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
-    started, arrivals, usage = time.perf_counter(), [], {}
+async def _one(session: aiohttp.ClientSession, body: dict[str, Any]) -> Timing:
+    tokens = body["max_tokens"]
+    usage: dict[str, Any] = {}
+    started, arrivals = time.perf_counter(), []
     async with session.post("/v1/completions", json=body) as reply:
         if reply.status != 200:
             raise RuntimeError(f"{reply.url} answered {reply.status}: {await reply.text()}")

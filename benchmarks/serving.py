@@ -31,7 +31,7 @@ class Suite:
         self.length = arguments.prompt_tokens
 
     def serve(self, cache: str, **settings: object) -> Server:
-        return Server(self.options.model, disk_cache_dir=self.scratch / cache, **settings)
+        return Server(self.options.model, None, disk_cache_dir=self.scratch / cache, **settings)
 
     def fresh(self, count: int, length: int) -> list[list[int]]:
         return [random_prompt(length, self.vocabulary) for _ in range(count)]

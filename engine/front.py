@@ -1,4 +1,4 @@
-"""The front half of the engine: it starts the core, and is how callers reach the actors. Internal."""
+"""The engine's front: it starts the core, and is how callers reach the actors. Internal."""
 
 import asyncio
 import contextlib

@@ -141,6 +141,7 @@ class Stats(msgspec.Struct):
     running: int
     queued: int
     steps: int
+    busy_seconds: float
     preemptions: int
     computed_tokens: int
     generated_tokens: int

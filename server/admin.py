@@ -32,11 +32,11 @@ class Admin:
         body = await read_body(request, WarmRequest)
         if (body.prompt is None) == (body.messages is None):
             raise InvalidRequest("give either prompt or messages", "prompt")
-        prompt = body.prompt or [message.for_template() for message in body.messages or []]
+        chat = [message.for_template() for message in body.messages or []]
         params = SamplingParams(
             max_tokens=1, cache_salt=body.cache_salt, cache_retention=body.cache_retention
         )
-        reply = await self._front.generate(await self._front.prepare(prompt, params))
+        reply = await self._front.generate(await self._front.prepare(body.prompt or chat, params))
         return json_response({"usage": usage(reply.usage)})
 
     async def clear(self, request: web.Request) -> web.Response:

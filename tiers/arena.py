@@ -14,7 +14,7 @@ import torch
 _MAP_HUGETLB = 0x40000
 _HUGEPAGE = 2 << 20
 _PROBE = 8 * _HUGEPAGE
-_SLAB = 1 << 30
+_SLAB = 256 << 20  # pinning holds up other CUDA calls, so each piece is short
 
 
 class Arena:

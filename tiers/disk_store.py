@@ -185,7 +185,8 @@ class DiskStore:
         if entry.page is None or not self._make_room(entry, size_on_disk(len(entry.page))):
             return False
         self._cache.set(entry.key, entry.page)
-        self._sql(f"UPDATE Cache SET {_RANK} = 0, {_UNTIL} = 0 WHERE key = ?", entry.key)
+        reset = f"UPDATE Cache SET {_RANK} = ?, {_UNTIL} = 0 WHERE key = ?"
+        self._sql(reset, entry.rank, entry.key)
         return self._promote(entry)
 
     def _promote(self, entry: Entry) -> bool:

@@ -3,12 +3,13 @@
 import asyncio
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from typing import Any
 
 from torch import Tensor
 
 from tiers.arena import Arena
 
-Submit = Callable[[Callable[[], None]], Future[None]]
+Submit = Callable[[Callable[[], None]], Future[Any]]
 """Queues work on a stream. The future ends when the device has finished it."""
 
 Pair = tuple[int, int]

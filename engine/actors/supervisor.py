@@ -26,7 +26,7 @@ class CoreProcess:
                 stdin=asyncio.subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                start_new_session=True,  # Ctrl-C is for the front, which then stops the core in order
+                start_new_session=True,  # Ctrl-C is for the front, which then stops the core
             )
         link = Link(ToFront, inbox)
         await link.connect(ours)

@@ -1,7 +1,6 @@
 """The executor's actor."""
 
 import asyncio
-import time
 from concurrent.futures import Future
 
 from engine.actors.mailbox import Address, Mailbox
@@ -14,7 +13,7 @@ async def run_executor(
     runner: Runner, inbox: Mailbox[StepPlan], scheduler: Address[StepResult]
 ) -> None:
     """Launches each plan as it comes, and reports results in the same order."""
-    launched: Mailbox[tuple[Future[None], Staged]] = Mailbox()
+    launched: Mailbox[tuple[Future[float], Staged]] = Mailbox()
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(_report(launched, scheduler))
         while True:
@@ -23,10 +22,9 @@ async def run_executor(
 
 
 async def _report(
-    launched: Mailbox[tuple[Future[None], Staged]], scheduler: Address[StepResult]
+    launched: Mailbox[tuple[Future[float], Staged]], scheduler: Address[StepResult]
 ) -> None:
     while True:
         for done, staged in await launched.receive():
-            started = time.perf_counter()
-            await asyncio.wrap_future(done)
-            scheduler.send(StepResult(*staged.results(), time.perf_counter() - started))
+            seconds = await asyncio.wrap_future(done)
+            scheduler.send(StepResult(*staged.results(), seconds))

@@ -1,6 +1,7 @@
 """The CPU as a device: streams are threads, and a graph is a recorded list of launches."""
 
 import contextlib
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -26,7 +27,8 @@ class CpuDevice(Device):
             torch.set_num_threads(1)  # torch's idle threads spin, and would displace the kernels'
 
     def stream(self, name: str) -> Stream:
-        return ThreadPoolExecutor(1, f"kvtier-{name}").submit
+        thread = ThreadPoolExecutor(1, f"kvtier-{name}")
+        return lambda work: thread.submit(_timed, work)
 
     def graph_sizes(self, limit: int) -> list[int]:
         # Padding rows cost as much as real ones, and beyond this a step dwarfs its launching.
@@ -63,6 +65,12 @@ class CpuDevice(Device):
 
     def default_host_cache(self, available: int) -> int:
         return min(available // 16, 512 << 20)  # the same RAM does more good as device pages
+
+
+def _timed(work: Callable[[], None]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
 
 
 def limit_threads_to_quota(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.cuda import Event
 
 from engine.executor.device import Device, Graph, Stream
 from engine_kernels.ops import Ops
@@ -35,17 +36,20 @@ class CudaDevice(Device):
         launcher = ThreadPoolExecutor(1, f"kvtier-{name}", torch.cuda.set_stream, (stream,))
         waiter = ThreadPoolExecutor(1, f"kvtier-{name}-waiter", torch.cuda.set_stream, (stream,))
 
-        def launch(work: Callable[[], None]) -> torch.cuda.Event:
+        def launch(work: Callable[[], None]) -> tuple[Event, Event]:
+            # A blocking event lets the waiter sleep rather than spin.
+            start, end = Event(enable_timing=True), Event(enable_timing=True, blocking=True)
+            start.record(stream)
             work()
-            done = torch.cuda.Event(blocking=True)  # the waiter sleeps rather than spins
-            done.record(stream)
-            return done
+            end.record(stream)
+            return start, end
 
-        def submit(work: Callable[[], None]) -> Future[None]:
-            launched = launcher.submit(launch, work)
-            return waiter.submit(lambda: launched.result().synchronize())
+        def finish(launched: Future[tuple[Event, Event]]) -> float:
+            start, end = launched.result()
+            end.synchronize()
+            return start.elapsed_time(end) / 1000
 
-        return submit
+        return lambda work: waiter.submit(finish, launcher.submit(launch, work))
 
     def graph_sizes(self, limit: int) -> list[int]:
         limit = min(limit, 512)

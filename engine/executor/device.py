@@ -8,8 +8,8 @@ from torch import Tensor
 
 from engine_kernels.ops import Ops
 
-Stream = Callable[[Callable[[], None]], Future[None]]
-"""Queues work behind the stream's earlier work. The future ends when the device has done it."""
+Stream = Callable[[Callable[[], None]], Future[float]]
+"""Queues work behind earlier work. Once the device has done it, the future gives its seconds."""
 
 Graph = Callable[[], Tensor]
 """Does captured work again, on whatever its inputs now hold."""

@@ -27,7 +27,7 @@ class Runner:
         self._graph_sizes: list[int] = []
         compute(partial(self._allocate, page_count)).result()
 
-    def launch(self, chunks: list[Chunk]) -> tuple[Future[None], Staged]:
+    def launch(self, chunks: list[Chunk]) -> tuple[Future[float], Staged]:
         """Queue a step. Its results are in the `Staged` once the future ends."""
         shape, graph = self._choose(chunks)
         staged = self._buffers.stage(chunks, padding=shape.sequences - len(chunks))
@@ -40,7 +40,7 @@ class Runner:
             self._compute(partial(self._capture, staged, size)).result()
 
     def warm_up(self, sequences: int, tokens: int) -> None:
-        """Run a mixed step of at most this size on page 0, so that no request waits for a compiler."""
+        """Run a mixed step of up to this size on page 0, so that every kernel is compiled."""
         pages = [0] * -(-self._limits.max_model_len // self._limits.page_size)
         for counts in ([1], _split(tokens, sequences, self._limits.max_model_len)):
             chunks = [Chunk(0, 0, [0] * count, pages, SamplingParams()) for count in counts]

@@ -1,4 +1,4 @@
-"""Where weights come from. Every tensor must be taken, once, in the shape that the model expects."""
+"""Where weights come from. Every tensor must be taken, once, in the expected shape."""
 
 import hashlib
 import os

@@ -29,6 +29,7 @@ class Scheduler:
         self._admitted: dict[int, Sequence] = {}
         self._steps: deque[list[tuple[Sequence, Chunk]]] = deque()
         self._step_count = self._preemptions = self._computed = self._generated = 0
+        self._busy_seconds = 0.0
 
     def submit(self, submit: Submit) -> None:
         self._waiting[submit.request] = sequence = self.cache.open(submit)
@@ -87,6 +88,7 @@ class Scheduler:
             self._retire_if_done(sequence)
         self.cache.observe_step(computed, result.seconds)
         self._step_count += 1
+        self._busy_seconds += result.seconds
         self._computed += computed
         self._generated += len(outputs)
         return outputs
@@ -100,6 +102,7 @@ class Scheduler:
             running=len(self._admitted),
             queued=len(self._waiting),
             steps=self._step_count,
+            busy_seconds=self._busy_seconds,
             preemptions=self._preemptions,
             computed_tokens=self._computed,
             generated_tokens=self._generated,

@@ -18,10 +18,10 @@ Prompt = str | Sequence[int] | Messages
 
 
 def configured_end_tokens(folder: Path) -> set[int]:
-    tokens: set[int] = set()
+    tokens: list[object] = []
     for name in ("config.json", "generation_config.json"):
         named = read_json(folder / name, required=False).get("eos_token_id")
-        tokens.update(named if isinstance(named, list) else [named])
+        tokens.extend(named if isinstance(named, list) else [named])
     return {token for token in tokens if isinstance(token, int) and token >= 0}
 
 

@@ -92,7 +92,9 @@ class ChatFormat(Format):
 
 
 def usage(counts: Usage | None) -> Json | None:
-    return counts and {
+    if counts is None:
+        return None
+    return {
         "prompt_tokens": counts.prompt_tokens,
         "completion_tokens": counts.completion_tokens,
         "total_tokens": counts.prompt_tokens + counts.completion_tokens,

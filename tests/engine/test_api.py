@@ -56,7 +56,8 @@ from engine import Engine, SamplingParams
 
 async def main():
     async with Engine({str(tiny)!r}, disk_cache=0) as engine:
-        print((await engine.generate("a", SamplingParams(max_tokens=3, ignore_eos=True))).finish_reason)
+        reply = await engine.generate("a", SamplingParams(max_tokens=3, ignore_eos=True))
+        print(reply.finish_reason)
 
 asyncio.run(main())
 """)

@@ -1,4 +1,4 @@
-"""Any fault in a tier is a miss. Each test's answers come from a real server, and equal a cold run's."""
+"""Any fault in a tier is a miss. Answers come from a real server, and equal a cold run's."""
 
 import asyncio
 import contextlib
@@ -257,7 +257,8 @@ def test_killed_during_writes(tiny, tmp_path, kills):
     answers = []
 
     def has_no_orphans():
-        return len(list(tmp_path.glob("v1/pages/*"))) == maintenance.stats(tmp_path)["pages"]
+        files = {bytes.fromhex(path.name) for path in tmp_path.glob("v1/pages/*")}
+        return files <= {key for (key,) in Rig(None, tmp_path).sql("SELECT key FROM Cache")}
 
     def write_until_killed(server):
         with contextlib.suppress(openai.APIError):

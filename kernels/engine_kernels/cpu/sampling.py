@@ -1,6 +1,7 @@
 """Choosing a token from a row of logits, without sorting it."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +37,7 @@ def _sum_from(weights: Pointer, width: int, floor: float, counting: bool) -> flo
 
 
 @inline
-def _highest_floor(weights: Pointer, width: int, goal: float, counting: bool) -> float:
+def _highest_floor(weights: Pointer, width: int, goal: float, counting: bool) -> Any:
     """The highest floor that `goal` is reached from. Positive floats sort as their bits do."""
     low, high = 0, _ONE_BITS + 1
     while high - low > 1:

@@ -34,7 +34,7 @@ _SPINS_BEFORE_YIELD = 2000
 
 def encode(kernel: Callable[..., None], items: int, operands: tuple[Operand, ...]) -> bytes:
     """The launch that calls `kernel(item, *operands)` for each item."""
-    kinds = tuple(o.dtype if isinstance(o, Tensor) else type(o) for o in operands)
+    kinds: tuple[Any, ...] = tuple(o.dtype if isinstance(o, Tensor) else type(o) for o in operands)
     integers = [o.data_ptr() if isinstance(o, Tensor) else o for o in operands]
     floats = [o for o in integers if type(o) is float]
     integers = [o for o in integers if type(o) is not float]

@@ -1,0 +1,1 @@
+"""Checks and measures the CUDA path in one command. Needs no download."""

@@ -1,0 +1,139 @@
+"""Runs the GPU tests, measures the card's ceilings, and sets the engine's speed beside its targets.
+
+The targets are for an H100 and the shape of Llama-3.1-8B in bfloat16.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks.gpu.served import Served
+from benchmarks.gpu.setup import LLAMA_8B, TOY, Setup
+
+_PROJECT = Path(__file__).parents[2]
+_TEST_SECONDS = 200
+_CHECKS = {
+    "kernels against the reference": ("tests/kernels/test_ops.py", "cuda"),
+    "a random model against transformers": ("tests/gpu", "transformers"),
+    "graphs against eager steps": ("tests/gpu", "graphs"),
+    "tier round trips under load": ("tests/gpu", "tiers"),
+}
+
+
+class Row(NamedTuple):
+    name: str
+    unit: str
+    measure: Callable[[], float]
+    at_least: float | None = None
+    at_most: float | None = None
+
+
+def rows(setup: Setup, served: Served) -> Iterator[Row]:
+    @cache
+    def parts() -> Any:
+        from benchmarks.gpu.parts import Parts  # after TRITON_INTERPRET is settled
+
+        return Parts(setup)
+
+    def reading_ratio() -> float:
+        read = setup.weight_bytes + setup.streams * served.load.context * setup.token_bytes
+        return served.load.step_seconds / (read / parts().bandwidth)
+
+    def allowed_prefill_ms() -> float:
+        attention = setup.layers * setup.heads * setup.head_size * setup.prompt
+        return 1000 * 2 * setup.prompt * (setup.layer_parameters + attention) / parts().flops
+
+    yield Row("ceiling: memory bandwidth", "GB/s", lambda: parts().bandwidth / 1e9)
+    yield Row("ceiling: matrix products", "TFLOP/s", lambda: parts().flops / 1e12)
+    yield Row("ceiling: pinned copy to the device", "GB/s", lambda: parts().pinned_rate / 1e9)
+    yield Row("ceiling: one stream", "tokens/s", lambda: parts().bandwidth / setup.weight_bytes)
+    yield Row("ceiling: prefill", "ms", allowed_prefill_ms)
+    yield Row("decode attention", "% of bandwidth", lambda: 100 * parts().decode_attention(), 80)
+    yield Row("prefill attention", "% of SDPA", lambda: 100 * parts().prefill_attention(), 80)
+    yield Row("host-to-device restore", "% of a plain copy", lambda: 100 * parts().restore(), 85)
+    yield Row("one stream", "tokens/s", served.one_stream, 145)
+    many = f"{setup.streams} streams at {setup.context} context"
+    yield Row(many, "x reading weights and KV", reading_ratio, at_most=1.35)
+    yield Row("idle between steps", "%", lambda: 100 * served.load.idle_share, at_most=5)
+    yield Row(f"prefill of {setup.prompt} tokens", "ms", served.prefill_ms, at_most=255)
+    yield Row("first token from the host tier", "x sooner", served.host_hit_speedup, 5)
+
+
+def run_tests(path: str, selection: str) -> float:
+    """The number of tests that passed. Raises if any failed."""
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", path, "-k", selection]
+    result = subprocess.run(
+        command, cwd=_PROJECT, capture_output=True, text=True, timeout=_TEST_SECONDS
+    )
+    if result.returncode:
+        print(result.stdout[-6000:], result.stderr[-2000:], file=sys.stderr)
+        raise RuntimeError(result.stdout.strip().rpartition("\n")[2])
+    return float(result.stdout.rpartition(" passed")[0].split()[-1])
+
+
+def evaluate(row: Row, judged: bool) -> dict[str, Any]:
+    result: dict[str, Any] = {"name": row.name, "unit": row.unit, "value": None}
+    result |= {"at_least": row.at_least, "at_most": row.at_most}
+    try:
+        value = row.measure()
+    except Exception as error:
+        traceback.print_exc()
+        return result | {"status": "failed", "error": repr(error)}
+    finally:
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()  # the server needs the memory
+    if not judged or row.at_least is row.at_most is None:
+        return result | {"value": value, "status": "ran"}
+    met = (row.at_least or 0) <= value <= (row.at_most or value)
+    return result | {"value": value, "status": "met" if met else "missed"}
+
+
+def show(result: dict[str, Any]) -> dict[str, Any]:
+    value = result.get("error") or f"{result['value']:.4g} {result['unit']}"
+    bounds = (f"{k.replace('_', ' ')} {result[k]}" for k in ("at_least", "at_most") if result[k])
+    print(f"{result['name']:38} {value:34} {''.join(bounds):14} {result['status']}", flush=True)
+    return result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument("--rehearse", action="store_true", help="run at toy size, without a GPU")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the JSON to a file")
+    arguments = parser.parse_args()
+    setup, checks, started = LLAMA_8B, dict(_CHECKS), time.monotonic()
+    if arguments.rehearse:
+        os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+        setup = TOY
+        checks["kernels against the reference"] = "tests/kernels/test_ops.py", "cuda and norm"
+    elif not torch.cuda.is_available():
+        sys.exit("error: torch sees no GPU. --rehearse runs without one.")
+
+    # The tests spend their time compiling, so they run together, and before anything is timed.
+    tests = [Row(name, "tests passed", partial(run_tests, *what)) for name, what in checks.items()]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        results = list(map(show, pool.map(partial(evaluate, judged=False), tests)))
+    with tempfile.TemporaryDirectory() as scratch, Served(setup, Path(scratch)) as served:
+        results += [show(evaluate(row, not arguments.rehearse)) for row in rows(setup, served)]
+
+    device = "rehearsal" if arguments.rehearse else torch.cuda.get_device_name()
+    report = json.dumps({"device": device, "seconds": time.monotonic() - started, "rows": results})
+    print(report)
+    if arguments.json:
+        arguments.json.write_text(report)
+    sys.exit(any(result["status"] == "failed" for result in results))
+
+
+if __name__ == "__main__":
+    main()

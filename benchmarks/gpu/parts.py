@@ -1,0 +1,130 @@
+"""The card's own ceilings, and single parts of the engine measured against them."""
+
+import asyncio
+import contextlib
+import random
+import statistics
+import time
+from collections.abc import Callable
+from functools import cached_property, partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from benchmarks.gpu.setup import Setup
+from engine.actors.tier_setup import pin_arena
+from engine.config import make_config
+from engine.executor.loading import open_device
+from engine_kernels.ops import Batch
+from tiers.arena import Arena
+from tiers.transfers import Transfers
+
+PAGE = 16
+_SDPA = SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
+
+
+class Parts:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        config = make_config(model="", device=setup.device, dtype=setup.dtype, kernels="cuda")
+        self._device = open_device(config, setup.dtype)
+        self._stream = self._device.stream("benchmark")
+
+    @cached_property
+    def bandwidth(self) -> float:
+        """Bytes a second: the better of a plain read and a plain copy."""
+        block = self._random(self._setup.block_bytes // 2)
+        target = torch.empty_like(block)
+        read, copy = self._seconds(block.sum), self._seconds(lambda: target.copy_(block))
+        return block.nbytes * max(1 / read, 2 / copy)
+
+    @cached_property
+    def flops(self) -> float:
+        s = self._setup
+        x, weight = self._random(s.prompt, s.hidden), self._random(2 * s.inner, s.hidden)
+        return 2 * s.prompt * weight.numel() / self._seconds(lambda: F.linear(x, weight))
+
+    @cached_property
+    def pinned_rate(self) -> float:
+        source = self._device.staging(self._setup.block_bytes // 4)
+        target = torch.empty_like(source, device=self._setup.device)
+        return source.nbytes / self._seconds(lambda: target.copy_(source, non_blocking=True))
+
+    def decode_attention(self) -> float:
+        """The share of the memory bandwidth that it reaches."""
+        s = self._setup
+        read = s.streams * s.context * s.token_bytes / s.layers
+        return read / self._attention_seconds(s.streams, s.context, queries=1) / self.bandwidth
+
+    def prefill_attention(self) -> float:
+        """Its speed as a share of the fastest of torch's own kernels."""
+        s = self._setup
+        q, k, v = (self._random(1, s.heads, s.prompt, s.head_size) for _ in range(3))
+
+        def attend(backend: SDPBackend) -> None:
+            with sdpa_kernel(backend):
+                F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+        times = []
+        for backend in _SDPA:
+            with contextlib.suppress(RuntimeError):  # not every one runs on every card
+                times.append(self._seconds(partial(attend, backend)))
+        return min(times) / self._attention_seconds(1, s.prompt, queries=s.prompt)
+
+    def restore(self) -> float:
+        """Scattered pages from the arena, as a share of one plain pinned copy's rate."""
+        page_bytes = PAGE * self._setup.token_bytes
+        count = self._setup.block_bytes // page_bytes
+        arena, pages = Arena(count, page_bytes), self._device.allocate_pages(count, page_bytes)
+        pin_arena(self._device, arena)
+        transfers = Transfers(pages, arena, self._stream, self._stream)
+        pairs = list(enumerate(random.sample(range(count), count)))
+
+        def once() -> float:
+            started = time.perf_counter()
+            asyncio.run(transfers.to_device(pairs))
+            return time.perf_counter() - started
+
+        seconds = statistics.median(once() for _ in range(self._setup.repeats))
+        self._arena = arena  # pinned memory must stay mapped for as long as CUDA runs
+        return pages.nbytes / seconds / self.pinned_rate
+
+    def _attention_seconds(self, sequences: int, length: int, queries: int) -> float:
+        """On shuffled pages that lie as far apart as a whole model's do."""
+        s, count = self._setup, sequences * length // PAGE
+        shape = count, s.layers, s.kv_heads, 2, PAGE, s.head_size
+        kv = torch.empty(shape, dtype=s.torch_dtype, device=s.device)[:, 0].normal_()
+
+        def ints(values: object) -> Tensor:
+            return torch.tensor(values, dtype=torch.int32, device=s.device)
+
+        batch = Batch(
+            positions=ints(list(range(length - queries, length)) * sequences),
+            slots=ints([-1] * queries * sequences),
+            query_starts=ints(range(0, queries * sequences + 1, queries)),
+            lengths=ints([length] * sequences),
+            page_starts=ints(range(0, count, length // PAGE)),
+            pages=ints(random.sample(range(count), count)),
+            decodes=sequences if queries == 1 else 0,
+            longest_query=queries,
+        )
+        q = self._random(queries * sequences, s.heads * s.head_size)
+        return self._seconds(lambda: self._device.ops.attention(q, kv, batch, s.head_size**-0.5))
+
+    def _random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, dtype=self._setup.torch_dtype, device=self._setup.device)
+
+    def _seconds(self, work: Callable[[], object]) -> float:
+        """Device time for one call, from runs of several so that launching hides behind running."""
+        calls = self._setup.repeats**2
+        if self._setup.device == "cuda":
+            torch.cuda.synchronize()
+
+        def several() -> None:
+            for _ in range(calls):
+                work()
+
+        runs = [self._stream(several).result() for _ in range(self._setup.repeats + 1)]
+        return statistics.median(runs[1:]) / calls

@@ -1,0 +1,90 @@
+"""The whole server, on random weights, through HTTP."""
+
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.gpu.setup import Setup
+from benchmarks.load import Timing, complete, random_prompt
+from benchmarks.servers import Server
+
+
+class Load(NamedTuple):
+    step_seconds: float
+    context: float
+    idle_share: float
+
+
+class Served(ExitStack):
+    """Rows share one server, which starts when the first needs it."""
+
+    def __init__(self, setup: Setup, scratch: Path) -> None:
+        super().__init__()
+        self._setup = setup
+        self._model = setup.write_config(scratch)
+
+    def one_stream(self) -> float:
+        runs = [self._ask(self._server, self._fresh(128), self._setup.reply) for _ in range(3)]
+        return (self._setup.reply - 1) / statistics.median(run.last - run.first for run in runs)
+
+    def prefill_ms(self) -> float:
+        runs = [self._ask(self._server, self._fresh(self._setup.prompt)) for _ in range(4)]
+        return 1000 * statistics.median(run.first for run in runs[1:])
+
+    @cached_property
+    def load(self) -> Load:
+        """From the server's own counts, between two moments when every stream was decoding."""
+        s, server = self._setup, self._server
+        before, moments = server.settle(), []
+        prompts = [self._fresh(s.context) for _ in range(s.streams)]
+        with ThreadPoolExecutor(1) as pool:
+            running = pool.submit(complete, server.url, prompts, s.reply)
+            while not running.done():
+                now = server.stats()
+                grown = {k: now[k] - before[k] for k in ("computed_tokens", "generated_tokens")}
+                prefilled = grown["computed_tokens"] - grown["generated_tokens"] + s.streams
+                if prefilled >= s.streams * s.context and now["running"] == s.streams:
+                    moments.append(now | grown | {"time": time.perf_counter()})
+                time.sleep(0.01)
+            running.result()
+        first, last = moments[0], moments[-1]
+        seconds, steps, busy = (last[k] - first[k] for k in ("time", "steps", "busy_seconds"))
+        context = (first["computed_tokens"] + last["computed_tokens"]) / 2 / s.streams
+        return Load(seconds / steps, context, max(0.0, 1 - busy / seconds))
+
+    def host_hit_speedup(self) -> float:
+        self.close()  # the other server has most of the card's memory
+        s = self._setup
+        documents = [self._fresh(s.prompt + 8) for _ in range(3)]
+        with self._serve(device_cache_tokens=s.prompt + 32) as server:
+            self._ask(server, self._fresh(s.prompt + 8))
+            cold = [self._ask(server, document) for document in documents]
+            warm = [self._ask(server, document) for document in documents]
+        for run in warm:
+            if (
+                run.usage["prompt_tokens_details"]["cached_tokens_by_tier"]["host"]
+                < 0.85 * s.prompt
+            ):
+                raise RuntimeError(f"a prompt did not come from the host: {run.usage}")
+        return statistics.median(r.first for r in cold) / statistics.median(r.first for r in warm)
+
+    @cached_property
+    def _server(self) -> Server:
+        return self.enter_context(self._serve())
+
+    def _serve(self, **settings: object) -> Server:
+        s = self._setup
+        host_cache = 6 * s.prompt * s.token_bytes
+        options = {"device": s.device, "load_format": "dummy", "host_cache": host_cache}
+        return Server(self._model, None, disk_cache=0, **options, **settings)
+
+    def _fresh(self, length: int) -> list[int]:
+        return random_prompt(length, self._setup.vocabulary)
+
+    def _ask(self, server: Server, prompt: list[int], tokens: int = 1) -> Timing:
+        server.settle()
+        return complete(server.url, [prompt], tokens)[0]

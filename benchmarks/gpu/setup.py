@@ -1,0 +1,100 @@
+"""The model and the sizes that are measured: real ones, or toys for a rehearsal."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+
+@dataclass(frozen=True)
+class Setup:
+    device: str
+    dtype: str
+    layers: int
+    hidden: int
+    inner: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary: int
+    streams: int
+    context: int
+    reply: int
+    prompt: int
+    block_bytes: int
+    """How much memory a bandwidth measurement moves."""
+    repeats: int
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return getattr(torch, self.dtype)
+
+    @property
+    def layer_parameters(self) -> int:
+        attention = 2 * (self.heads + self.kv_heads) * self.head_size
+        return self.layers * self.hidden * (attention + 3 * self.inner)
+
+    @property
+    def weight_bytes(self) -> int:
+        """What a decode step reads: all but the embedding table."""
+        return 2 * (self.layer_parameters + self.vocabulary * self.hidden)
+
+    @property
+    def token_bytes(self) -> int:
+        return 2 * self.layers * 2 * self.kv_heads * self.head_size
+
+    def write_config(self, folder: Path) -> Path:
+        config = {
+            "model_type": "llama",
+            "dtype": self.dtype,
+            "num_hidden_layers": self.layers,
+            "hidden_size": self.hidden,
+            "intermediate_size": self.inner,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "head_dim": self.head_size,
+            "vocab_size": self.vocabulary,
+            "max_position_embeddings": 131072,
+            "rope_theta": 500000.0,
+            "rope_scaling": {"rope_type": "llama3", "factor": 8.0},
+        }
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+
+LLAMA_8B = Setup(
+    device="cuda",
+    dtype="bfloat16",
+    layers=32,
+    hidden=4096,
+    inner=14336,
+    heads=32,
+    kv_heads=8,
+    head_size=128,
+    vocabulary=128256,
+    streams=64,
+    context=2048,
+    reply=256,
+    prompt=8192,
+    block_bytes=2 << 30,
+    repeats=5,
+)
+
+TOY = Setup(
+    device="cpu",
+    dtype="float16",  # Triton's interpreter miscomputes bfloat16
+    layers=2,
+    hidden=128,
+    inner=256,
+    heads=2,
+    kv_heads=1,
+    head_size=64,
+    vocabulary=4096,
+    streams=3,
+    context=64,
+    reply=1500,
+    prompt=128,
+    block_bytes=4 << 20,
+    repeats=1,
+)

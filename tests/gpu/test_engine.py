@@ -1,0 +1,75 @@
+"""The engine on a GPU, in bfloat16. Without one, the same tests run on the CPU device."""
+
+import asyncio
+import random
+
+import pytest
+import torch
+
+from tests.support.core import open_core
+from tests.support.models import expected_logprobs, prompt, save_tiny_model
+
+GPU = torch.cuda.is_available()
+SETTINGS = {"device": "cuda" if GPU else "cpu", "max_num_seqs": 16, "max_num_batched_tokens": 256}
+# A GPU rounds activations to bfloat16, and its products' order depends on the batch.
+MEAN_ERROR, MAX_ERROR = (0.03, 0.25) if GPU else (0.002, 0.01)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    shape = {
+        "hidden_size": 256,
+        "num_attention_heads": 8,
+        "head_dim": 128,
+        "initializer_range": 0.06,
+    }
+    return save_tiny_model(tmp_path_factory.mktemp("model"), **shape)
+
+
+async def assert_matches_transformers(model, core, prompts):
+    work = (core.generate(tokens, 10 + 3 * i) for i, tokens in enumerate(prompts))
+    for tokens, answer in zip(prompts, await asyncio.gather(*work), strict=True):
+        errors = (
+            expected_logprobs(model, tokens, answer.tokens) - torch.tensor(answer.logprobs)
+        ).abs()
+        assert errors.mean() < MEAN_ERROR
+        assert errors.max() < MAX_ERROR
+
+
+async def test_a_random_model_matches_transformers(model):
+    sizing = {"device_cache_tokens": None, "gpu_memory_utilization": 0.05}
+    async with open_core(model, **SETTINGS, **sizing) as core:
+        await assert_matches_transformers(
+            model, core, [prompt(n, n) for n in (1, 15, 16, 17, 300, 900)]
+        )
+
+
+async def test_graphs_match_eager_steps(model):
+    """Alone and at a bucket's exact size, both launch the same kernels, so the bits are equal."""
+    answers = []
+    for eager in (True, False):
+        async with open_core(model, enforce_eager=eager, **SETTINGS) as core:
+            answers.append([await core.generate(prompt(n, n), 40) for n in (3, 900)])
+            await assert_matches_transformers(model, core, [prompt(20 + n, n) for n in range(11)])
+    assert answers[0] == answers[1]
+
+
+@pytest.mark.parametrize("tier", ["host", "disk"])
+async def test_pages_come_back_from_the_tiers_unchanged_under_load(model, tmp_path, tier):
+    documents = [prompt(257, seed) for seed in range(12)]
+    lower = {"host_cache": "512MiB"} if tier == "host" else {"disk_cache_dir": tmp_path}
+    async with open_core(model, device_cache_tokens=1024, **SETTINGS, **lower) as core:
+        expected = []
+        for document in documents:  # from the device, so that the steps are those of any other hit
+            await core.generate(document, 1)
+            expected.append(await core.generate(document))
+        await core.settle()
+        crowd = random.Random(0).choices(documents, k=14)
+        await assert_matches_transformers(
+            model, core, [d + prompt(9, i) for i, d in enumerate(crowd)]
+        )
+        for document, answer in zip(documents, expected, strict=True):
+            await core.generate(prompt(1020), 1, cache_store=False)  # takes every device page
+            found = await core.generate(document)
+            assert (found, found.cached) == (answer, {tier: 256})
+        await core.settle()
