@@ -76,6 +76,8 @@ class CpuOps(Ops):
         block_rows = _ceil_div(rows, blocks * linear.ROWS) * linear.ROWS or 1
         affordable = _ITEM_WORK // (block_rows * inputs * linear.PANEL)
         run = max(1, min(affordable, _ceil_div(panels, 3 * self._team.threads)))
+        if rows == 1:
+            run += -run % linear.ABREAST
         items = _ceil_div(rows, block_rows) * _ceil_div(panels, run)
         operands = x, x.stride(0), weight.data, y, rows, inputs, panels, block_rows, run
         self._launch(linear.linear, items, *operands)

@@ -9,6 +9,8 @@ exact zero, so a row's bits do not depend on which rows share its item.
 from collections import namedtuple
 from typing import Any
 
+import numpy as np
+
 from engine_kernels.cpu.compiler import Pointer, inline
 from engine_kernels.cpu.rowwise import LOG2_E
 from engine_kernels.cpu.vectors import (
@@ -37,32 +39,49 @@ _TALL, _SHORT = 6, 3
 _ROOM, _SCORES_ROOM, _TOTALS_ROOM = MAX_ROWS * MAX_HEAD_SIZE, _TALL * BLOCK, MAX_ROWS * LANES
 _NOTHING_YET = -1e30  # finite, so that a row whose first block is all masked gives no NaN
 
-Head = namedtuple("Head", "kv pages page_stride page_size size")
-"""One sequence's keys and values under one KV head."""
+Block = namedtuple("Block", "keys values count page_size head_size")
+"""Up to BLOCK positions under one KV head, as pointers to the keys and values of each 16."""
 
 
 @inline
-def _page_at(head: Head, position: int) -> tuple[Pointer, int]:
-    index, offset = divmod(position, head.page_size)
-    return head.kv + head.pages[index] * head.page_stride, offset
+def _strip(kv: Pointer, pages: Pointer, stride: int, page_size: int, position: int) -> Any:
+    index, offset = divmod(position, page_size)
+    return kv + pages[index] * stride, offset
 
 
 @inline
-def _score(
-    zeros: Any, head: Head, start: int, stop: int, end: int, queries: Pointer, scores: Pointer
-) -> None:
-    for position in range(start, stop, LANES):
-        page, offset = _page_at(head, position)
-        ahead = _page_at(head, min(position + LANES, end - 1))[0]
-        values = page + (head.page_size + offset) * head.size
-        sums = zeros
-        for i in range(0, head.size, 2):
-            prefetch(values + i * LANES)
-            prefetch(ahead + i * head.page_size)
-            keys = page + i * head.page_size + offset
-            sums = add_outer(sums, queries + i, head.size, keys)
-            sums = add_outer(sums, queries + i + 1, head.size, keys + head.page_size)
-        store_tile(scores + (position - start), BLOCK, sums)
+def _block_at(
+    kv: Pointer, pages: Pointer, stride: int, page_size: int, head_size: int, start: int, end: int
+) -> Block:
+    last = (end - 1) // LANES * LANES
+    a, i = _strip(kv, pages, stride, page_size, min(start, last))
+    b, j = _strip(kv, pages, stride, page_size, min(start + LANES, last))
+    c, k = _strip(kv, pages, stride, page_size, min(start + 2 * LANES, last))
+    d, m = _strip(kv, pages, stride, page_size, min(start + 3 * LANES, last))
+    values = (
+        a + (page_size + i) * head_size,
+        b + (page_size + j) * head_size,
+        c + (page_size + k) * head_size,
+        d + (page_size + m) * head_size,
+    )
+    return Block(
+        (a + i, b + j, c + k, d + m), values, min(BLOCK, end - start), page_size, head_size
+    )
+
+
+@inline
+def _score(zeros: Any, block: Block, following: Block, queries: Pointer, scores: Pointer) -> None:
+    """`queries` are [head_size, _TALL]."""
+    for strip in range((block.count + LANES - 1) // LANES):
+        keys, ahead, sums = block.keys[strip], following.keys[strip], zeros
+        for i in range(0, block.head_size, 4):
+            prefetch(ahead + i * block.page_size)
+            prefetch(ahead + (i + 2) * block.page_size)
+            for j in range(4):
+                sums = add_outer(
+                    sums, queries + (i + j) * _TALL, 1, keys + (i + j) * block.page_size
+                )
+        store_tile(scores + strip * LANES, BLOCK, sums)
 
 
 @inline
@@ -98,18 +117,23 @@ def _fold(scores: Pointer, first: int, stop: int, peak: Pointer, totals: Pointer
 
 @inline
 def _weigh(
-    like: Any, head: Head, start: int, stop: int, weights: Pointer, shrink: Pointer, out: Pointer
+    like: Any, block: Block, following: Block, weights: Pointer, shrink: Pointer, out: Pointer
 ) -> None:
-    for column in range(0, head.size, LANES):
-        sums = load_scaled_tile(like, out + column, head.size, shrink)
-        for position in range(start, stop, LANES):
-            page, offset = _page_at(head, position)
-            values = page + (head.page_size + offset) * head.size + column
-            for i in range(min(LANES, stop - position)):
+    size = block.head_size
+    for column in range(0, size, LANES):
+        sums = load_scaled_tile(like, out + column, size, shrink)
+        for strip in range(block.count // LANES):
+            values, ahead = block.values[strip] + column, following.values[strip] + column * LANES
+            for i in range(0, LANES, 2):
+                prefetch(ahead + i * LANES)
+                sums = add_outer(sums, weights + (strip * LANES + i), BLOCK, values + i * size)
                 sums = add_outer(
-                    sums, weights + (position - start + i), BLOCK, values + i * head.size
+                    sums, weights + (strip * LANES + i + 1), BLOCK, values + (i + 1) * size
                 )
-        store_tile(out + column, head.size, sums)
+        for i in range(block.count // LANES * LANES, block.count):
+            values = block.values[i // LANES] + (i % LANES * size + column)
+            sums = add_outer(sums, weights + i, BLOCK, values)
+        store_tile(out + column, size, sums)
 
 
 def attention(
@@ -145,51 +169,50 @@ def attention(
         return
     first_position = lengths[sequence] - (query_starts[sequence + 1] - first_token)
     end = first_position + tokens
-    head = Head(
-        kv + kv_head * 2 * page_size * head_size,
-        pages + page_starts[sequence],
-        page_stride,
-        page_size,
-        head_size,
-    )
+    kv, pages = kv + kv_head * 2 * page_size * head_size, pages + page_starts[sequence]
 
     # Rows are padded to whole register tiles by repeating the last.
     rows = tokens * group
     padded = (rows + _SHORT - 1) // _SHORT * _SHORT
     scaled, sums, scores = scratch(_ROOM), scratch(_ROOM), scratch(_SCORES_ROOM)
     peaks, shrink, totals = scratch(MAX_ROWS), scratch(_TALL), scratch(_TOTALS_ROOM)
+    token_of, factor = scratch(MAX_ROWS), np.float32(scale * LOG2_E)
     for row in range(padded):
         token, member = divmod(min(row, rows - 1), group)
         query = queries + (first_token + token) * query_stride
-        for i in range(0, head_size, LANES):
-            value = load(query + (kv_head * group + member) * head_size + i)
-            store(scaled + row * head_size + i, value * (scale * LOG2_E))
-            store(sums + row * head_size + i, splat(0.0))
+        query = query + (kv_head * group + member) * head_size
+        column = scaled + (row // _TALL * _TALL * head_size + row % _TALL)
+        for i in range(head_size):
+            column[i * _TALL] = query[i] * factor
+            sums[row * head_size + i] = 0.0
+        token_of[row] = token
         peaks[row] = _NOTHING_YET
         store(totals + row * LANES, splat(0.0))
 
     reach = window if window else end
     for start in range(max(0, first_position + 1 - reach) // BLOCK * BLOCK, end, BLOCK):
-        stop = min(start + BLOCK, end)
+        block = _block_at(kv, pages, page_stride, page_size, head_size, start, end)
+        ahead = _block_at(kv, pages, page_stride, page_size, head_size, start + BLOCK, end)
         for top in range(0, padded, _TALL):
             tall = padded - top >= _TALL
             some, summed = scaled + top * head_size, sums + top * head_size
             if tall:
-                _score(zero_tile(_TALL, LANES), head, start, stop, end, some, scores)
+                _score(zero_tile(_TALL, LANES), block, ahead, some, scores)
             else:
-                _score(zero_tile(_SHORT, LANES), head, start, stop, end, some, scores)
+                _score(zero_tile(_SHORT, LANES), block, ahead, some, scores)
             for i in range(_TALL if tall else _SHORT):
                 row = top + i
-                seen = first_position + min(row, rows - 1) // group + 1 - start
+                seen = first_position + int(token_of[row]) + 1 - start
                 if softcap:
                     _cap(scores + i * BLOCK, softcap)
                 shrink[i] = _fold(
                     scores + i * BLOCK, seen - reach, seen, peaks + row, totals + row * LANES
                 )
             if tall:
-                _weigh(zero_tile(_TALL, LANES), head, start, stop, scores, shrink, summed)
+                _weigh(zero_tile(_TALL, LANES), block, ahead, scores, shrink, summed)
             else:
-                _weigh(zero_tile(_SHORT, LANES), head, start, stop, scores, shrink, summed)
+                _weigh(zero_tile(_SHORT, LANES), block, ahead, scores, shrink, summed)
+            ahead = block  # it has been prefetched once
 
     for row in range(rows):
         token, member = divmod(row, group)

@@ -17,7 +17,9 @@ from engine_kernels.cpu.vectors import add_outer, prefetch, scratch, store_tile,
 ROWS = 6
 PANEL = 64 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 16
 
-_PREFETCH = 128 * PANEL
+ABREAST = 4
+
+_AHEAD = 48 * PANEL  # how far ahead weights are prefetched
 
 
 def pack(weight: Tensor, panels: Tensor) -> None:
@@ -36,10 +38,29 @@ def _multiply(
 ) -> None:
     for k in range(0, inputs, 2):
         at = panel + k * PANEL
-        prefetch(at + _PREFETCH)
+        prefetch(at + _AHEAD)
         sums = add_outer(sums, x + k, x_stride, at)
         sums = add_outer(sums, x + k + 1, x_stride, at + PANEL)
     store_tile(y, y_stride, sums)
+
+
+@inline
+def _multiply_abreast(x: Pointer, panel: Pointer, inputs: int, y: Pointer) -> None:
+    """One row against four panels. A single panel would wait on its own sums, not on memory."""
+    a = b = c = d = zero_tile(1, PANEL)
+    apart = inputs * PANEL
+    for k in range(inputs):
+        at = panel + k * PANEL
+        prefetch(at + (k & 1) * apart + _AHEAD)
+        prefetch(at + ((k & 1) + 2) * apart + _AHEAD)
+        a = add_outer(a, x + k, 0, at)
+        b = add_outer(b, x + k, 0, at + apart)
+        c = add_outer(c, x + k, 0, at + 2 * apart)
+        d = add_outer(d, x + k, 0, at + 3 * apart)
+    store_tile(y, 0, a)
+    store_tile(y + PANEL, 0, b)
+    store_tile(y + 2 * PANEL, 0, c)
+    store_tile(y + 3 * PANEL, 0, d)
 
 
 def linear(
@@ -58,7 +79,11 @@ def linear(
     block, run = divmod(item, (panels + panels_per_item - 1) // panels_per_item)
     stop = min(rows, (block + 1) * rows_per_item)
     y_stride = panels * PANEL
-    for index in range(run * panels_per_item, min(panels, (run + 1) * panels_per_item)):
+    first, last = run * panels_per_item, min(panels, (run + 1) * panels_per_item)
+    while rows == 1 and first + ABREAST <= last:
+        _multiply_abreast(x, weight + first * inputs * PANEL, inputs, y + first * PANEL)
+        first += ABREAST
+    for index in range(first, last):
         panel = weight + index * inputs * PANEL
         row = block * rows_per_item
         while row < stop:
