@@ -94,7 +94,7 @@ class Suite:
                 timings = complete(url, self.fresh(2, self.length // 2), 16)
                 return (self.length + 32) / max(timing.last for timing in timings)
 
-            runs = _alternate(rate, [on.url, off.url], 6 * self.options.rounds, on.settle)
+            runs = _alternate(rate, [on.url, off.url], 8 * self.options.rounds, on.settle)
         yield _compare("tiers on against off, no reuse", "tokens/s", *runs)
 
     def footprint(self) -> Iterator[Row]:

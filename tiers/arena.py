@@ -13,18 +13,19 @@ import torch
 
 _MAP_HUGETLB = 0x40000
 _HUGEPAGE = 2 << 20
-_PROBE = 8 * _HUGEPAGE
 _SLAB = 256 << 20  # pinning holds up other CUDA calls, so each piece is short
 
 
 class Arena:
     """`count` pages on the largest memory pages to be had. `backing` says which those were.
 
-    Only reserved hugepages are taken at once. Other memory is taken as it is first written.
+    The first `ready_bytes` are taken from the system at once, and the rest as it is first written.
     """
 
-    def __init__(self, count: int, page_bytes: int, slab_bytes: int = _SLAB) -> None:
-        memory, self.backing = _map(count * page_bytes)
+    def __init__(
+        self, count: int, page_bytes: int, ready_bytes: int = 8 * _HUGEPAGE, slab_bytes: int = _SLAB
+    ) -> None:
+        memory, self.backing = _map(count * page_bytes, ready_bytes)
         self._pages = memory.reshape(count, page_bytes)
         self.tensor = torch.from_numpy(self._pages)
         # Slabs are pinned one by one, so no two may share a page of the system's.
@@ -38,7 +39,7 @@ class Arena:
         return iter(self.tensor.split(self.slab_pages))
 
 
-def _map(size: int) -> tuple[np.ndarray, str]:
+def _map(size: int, ready_bytes: int) -> tuple[np.ndarray, str]:
     whole = -(-size // _HUGEPAGE) * _HUGEPAGE
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
@@ -51,7 +52,7 @@ def _map(size: int) -> tuple[np.ndarray, str]:
     with contextlib.suppress(AttributeError, OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)
         before = _transparent_kib()
-        memory[:_PROBE:_HUGEPAGE] = 0
+        memory[: ready_bytes : mmap.PAGESIZE] = 0
         if _transparent_kib() > before:
             return memory, "transparent hugepages"
     return memory, "plain pages"

@@ -64,7 +64,7 @@ class CpuDevice(Device):
         return self.free_memory() // 4
 
     def default_host_cache(self, available: int) -> int:
-        return min(available // 16, 512 << 20)  # the same RAM does more good as device pages
+        return min(available // 16, 256 << 20)  # the same RAM does more good as device pages
 
 
 def _timed(work: Callable[[], None]) -> float:

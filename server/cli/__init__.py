@@ -1,5 +1,6 @@
 """The command line: `kvtier`, or `python -m engine`. Its flags are public, and its code is not."""
 
+import os
 import sys
 
 from engine.errors import EngineError
@@ -20,9 +21,16 @@ def make_parser() -> Parser:
     return parser
 
 
+def _keep_torch_out() -> None:
+    """Only the core computes, but transformers would spend seconds importing torch here too."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+
 def main() -> None:
     arguments = make_parser().parse_args()
     log_to_stderr()
+    _keep_torch_out()
     try:
         arguments.run(arguments)
     except EngineError as error:

@@ -56,7 +56,11 @@ class CpuOps(Ops):
         shape = _ceil_div(outputs, linear.PANEL), inputs, linear.PANEL
         buffer = self._weights.take(shape[0] * inputs * linear.PANEL * self.weight_dtype.itemsize)
         panels = torch.from_numpy(buffer).view(self.weight_dtype).view(shape)
-        linear.pack(weight.contiguous(), panels)
+        weight, paired = (
+            weight.to(self.weight_dtype).contiguous(),
+            self.weight_dtype == torch.bfloat16,
+        )
+        self._launch(linear.pack, len(panels), weight, panels, outputs, inputs, int(paired))
         return Matrix(panels, outputs, inputs)
 
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:

@@ -6,9 +6,7 @@ chain of fused multiply-adds over the inputs in order, whichever tile computes i
 
 from typing import Any
 
-import torch
 from numba.core.registry import cpu_target
-from torch import Tensor
 
 from engine_kernels.cpu.compiler import Pointer, inline
 from engine_kernels.cpu.vectors import add_outer, prefetch, scratch, store_tile, zero_tile
@@ -22,14 +20,15 @@ ABREAST = 4
 _AHEAD = 48 * PANEL  # how far ahead weights are prefetched
 
 
-def pack(weight: Tensor, panels: Tensor) -> None:
-    """Copy `weight` into `panels`, which are [panels, inputs, PANEL] and hold zeros."""
-    if spare := -len(weight) % PANEL:
-        weight = torch.cat([weight, weight.new_zeros(spare, weight.shape[1])])
-    # bfloat16 outputs i and i + PANEL / 2 share a word, as `add_outer` expects.
-    share = 2 if panels.dtype == torch.bfloat16 else 1
-    source = weight.view(len(panels), share, PANEL // share, -1).permute(0, 3, 2, 1)
-    panels.view(source.shape).copy_(source)
+def pack(
+    index: int, weight: Pointer, panels: Pointer, outputs: int, inputs: int, paired: int
+) -> None:
+    """Fill one panel. If `paired`, outputs i and i + PANEL / 2 lie side by side."""
+    for lane in range(min(PANEL, outputs - index * PANEL)):
+        source = weight + (index * PANEL + lane) * inputs
+        place = 2 * lane % PANEL + 2 * lane // PANEL if paired else lane
+        for k in range(inputs):
+            panels[(index * inputs + k) * PANEL + place] = source[k]
 
 
 @inline
