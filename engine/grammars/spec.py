@@ -1,0 +1,36 @@
+"""What a reply must look like, as a caller states it and as the core receives it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+
+class StructuredOutputs(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The form of a reply. Set exactly one field. Values are checked when a request is made."""
+
+    json: dict[str, Any] | bool | str | None = None
+    """A JSON schema, or its JSON text."""
+    json_object: bool = False
+    """Any JSON object."""
+    regex: str | None = None
+    """A pattern that the whole reply matches."""
+    choice: Sequence[str] | None = None
+    """The reply is one of these."""
+    grammar: str | None = None
+    """EBNF, starting at the rule `root`."""
+    structural_tag: dict[str, Any] | str | None = None
+    """xgrammar's `{"type": "structural_tag", "format": ...}`, or its JSON text."""
+
+
+class CompiledGrammar(msgspec.Struct):
+    key: bytes
+    """Equal keys mean equal grammars, for one vocabulary."""
+    data: bytes
+
+
+class Vocabulary(msgspec.Struct):
+    tokenizer_folder: str
+    size: int
+    """The width of the logits, which may be more than the tokenizer's size."""
+    end_tokens: list[int]
