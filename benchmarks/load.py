@@ -27,7 +27,7 @@ def complete(url: str, prompts: list[list[int]], tokens: int, **extra: object) -
     """Send all prompts at once, greedy and streamed, for exactly `tokens` each."""
 
     async def all_of_them() -> list[Timing]:
-        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(sock_read=600)
+        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(sock_read=120)
         async with aiohttp.ClientSession(url, connector=connector, timeout=timeout) as session:
             async with session.get("/v1/models") as reply:
                 model = (await reply.json())["data"][0]["id"]

@@ -1,5 +1,6 @@
 """Starting and stopping a real kvtier server on loopback."""
 
+import contextlib
 import json
 import os
 import socket
@@ -14,6 +15,7 @@ from typing import Any, Self
 
 import psutil
 
+_START_SECONDS, _STOP_SECONDS = 150, 40
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -47,7 +49,8 @@ class Server:
         started = time.perf_counter()
         self.process = subprocess.Popen(self.command, stderr=self._log, env=self._env)
         while not self._is_ready():
-            if self.process.poll() is not None:
+            if self.process.poll() is not None or time.perf_counter() > started + _START_SECONDS:
+                self.process.kill()
                 raise RuntimeError(f"the server did not start:\n{self.log}")
             time.sleep(0.05)
         self.seconds_to_ready = time.perf_counter() - started
@@ -59,6 +62,9 @@ class Server:
 
     def stop(self) -> int:
         self.process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return self.process.wait(_STOP_SECONDS)
+        self.process.kill()
         return self.process.wait()
 
     @property

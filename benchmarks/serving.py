@@ -87,14 +87,20 @@ class Suite:
             yield _compare(name, "ms", warm) | {"times_sooner_than_cold": sooner}
 
     def overhead(self) -> Iterator[Row]:
-        """Cold prompts with short replies write the most pages for the least work."""
-        with self.serve("overhead") as on, self.serve("off", host_cache=0, disk_cache=0) as off:
+        """Cold prompts with short replies write the most pages for the least work.
 
-            def rate(url: str) -> float:
-                timings = complete(url, self.fresh(2, self.length // 2), 16)
-                return (self.length + 32) / max(timing.last for timing in timings)
+        A few percent shows only over many short pairs, on several launches of each server.
+        """
 
-            runs = _alternate(rate, [on.url, off.url], 8 * self.options.rounds, on.settle)
+        def rate(url: str) -> float:
+            return 2 * (128 + 8) / max(t.last for t in complete(url, self.fresh(2, 128), 8))
+
+        runs: tuple[list[float], list[float]] = [], []
+        for _ in range(self.options.rounds):
+            with self.serve("overhead") as on, self.serve("off", host_cache=0, disk_cache=0) as off:
+                results = _alternate(rate, [on.url, off.url], self.options.pairs, on.settle)
+            for run, result in zip(runs, results, strict=True):
+                run += result
         yield _compare("tiers on against off, no reuse", "tokens/s", *runs)
 
     def footprint(self) -> Iterator[Row]:
@@ -150,6 +156,7 @@ def main() -> None:
     parser.add_argument("--returning-peer", metavar="URL", help="a peer with room for one document")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--pairs", type=int, default=40, help="in each round of overhead")
     parser.add_argument("--prompt-tokens", type=int, default=1024)
     parser.add_argument("--json", action="store_true", help="print each row as JSON")
     arguments = parser.parse_args()

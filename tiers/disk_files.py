@@ -53,7 +53,7 @@ class PageFiles(diskcache.Disk):
     def fetch(self, mode: int, filename: Any, value: Any, read: bool) -> int:
         if mode != MODE_BINARY or not _is_page(filename):
             raise DamagedPage
-        return os.open(Path(self._directory, filename), os.O_RDONLY | os.O_NOFOLLOW)
+        return os.open(f"{self._directory}/{filename}", os.O_RDONLY | os.O_NOFOLLOW)
 
     def remove(self, file_path: Any) -> None:
         if _is_page(file_path):

@@ -1,5 +1,7 @@
 """A page on disk: its bytes, then a trailer that says what they are."""
 
+import contextlib
+import fcntl
 import os
 import struct
 
@@ -24,10 +26,29 @@ def write_page(descriptor: int, key: bytes, page: memoryview) -> None:
 
 def read_page(descriptor: int, key: bytes, page: memoryview) -> None:
     """Fill `page` straight from the file. After DamagedPage it holds nothing of use."""
-    trailer = bytearray(TRAILER_SIZE + 1)  # one more, to notice a file that is too long
-    size = os.readv(descriptor, [page, trailer])
-    if size != len(page) + TRAILER_SIZE or trailer[:-1] != _trailer(key, page):
+    size = _read_around_cache(descriptor, page) or os.preadv(descriptor, [page], 0)
+    trailer = os.pread(descriptor, TRAILER_SIZE + 1, len(page))  # one more shows a file too long
+    if size != len(page) or trailer != _trailer(key, page):
         raise DamagedPage
+
+
+def _read_around_cache(descriptor: int, page: memoryview) -> int:
+    """Have the disk fill `page` itself, unless the OS has the file cached. Gives 0 if it did not.
+
+    That saves a copy, and memory for a page that the host tier is about to hold anyway.
+    """
+    try:
+        os.preadv(descriptor, [bytearray(1)], len(page), os.RWF_NOWAIT)
+    except BlockingIOError:
+        with contextlib.suppress(OSError):  # it depends on the file system and the page's size
+            try:
+                fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
+                return os.preadv(descriptor, [page], 0)
+            finally:
+                fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
+    except (AttributeError, OSError):  # this system cannot tell what is cached
+        pass
+    return 0
 
 
 def _trailer(key: bytes, page: memoryview) -> bytes:

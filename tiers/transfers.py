@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +15,8 @@ Submit = Callable[[Callable[[], None]], Future[Any]]
 
 Pair = tuple[int, int]
 """A device page and a host page."""
+
+_PIECE_BYTES = 32 << 20
 
 
 class Transfers:
@@ -32,14 +35,21 @@ class Transfers:
     async def _copy(
         self, submit: Submit, pairs: list[Pair], copy: Callable[[Tensor, Tensor], object]
     ) -> None:
-        def work() -> None:
-            for page, slot, count in neighbours(pairs, self._arena.slab_pages):
+        def work(piece: list[Pair]) -> None:
+            for page, slot, count in neighbours(piece, self._arena.slab_pages):
                 copy(
                     self._device_pages[page : page + count], self._arena.tensor[slot : slot + count]
                 )
 
-        if pairs:
-            await asyncio.wrap_future(submit(work))
+        # A step's own small copies share the copy engines, and must not queue behind a gigabyte.
+        # So only two pieces are queued at a time: one running, and one to follow without a gap.
+        size, queued = max(1, _PIECE_BYTES // self._device_pages.shape[1]), None
+        for start in range(0, len(pairs), size):
+            running, queued = queued, submit(partial(work, pairs[start : start + size]))
+            if running:
+                await asyncio.wrap_future(running)
+        if queued:
+            await asyncio.wrap_future(queued)
 
 
 def neighbours(pairs: Iterable[Pair], slab_pages: int) -> Iterator[tuple[int, int, int]]:

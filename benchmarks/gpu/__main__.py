@@ -14,6 +14,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,8 +25,17 @@ from benchmarks.gpu.setup import LLAMA_8B, TOY, Setup
 
 _PROJECT = Path(__file__).parents[2]
 _TEST_SECONDS = 200
-_CHECKS = {
-    "kernels against the reference": ("tests/kernels/test_ops.py", "cuda"),
+_KERNEL_TESTS = "tests/kernels/test_ops.py"
+_KERNEL_CHECKS = {
+    f"{name} in {dtype}": (_KERNEL_TESTS, f"cuda-{dtype} and {selection}")
+    for dtype in ("bfloat16", "float16")
+    for name, selection in (
+        ("mixed batches", "mixed_batch"),
+        ("attention", "attention and not mixed_batch"),
+        ("other kernels", "not attention and not mixed_batch"),
+    )
+}
+_ENGINE_CHECKS = {
     "a random model against transformers": ("tests/gpu", "transformers"),
     "graphs against eager steps": ("tests/gpu", "graphs"),
     "tier round trips under load": ("tests/gpu", "tiers"),
@@ -112,13 +122,17 @@ def main() -> None:
     parser.add_argument("--rehearse", action="store_true", help="run at toy size, without a GPU")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the JSON to a file")
     arguments = parser.parse_args()
-    setup, checks, started = LLAMA_8B, dict(_CHECKS), time.monotonic()
+    setup, checks, started = LLAMA_8B, _KERNEL_CHECKS, time.monotonic()
+    if missing := [name for name in ("engine_kernels", "pytest_asyncio") if not find_spec(name)]:
+        sys.exit(f"error: {missing[0]} cannot be imported: run pip install -e '.[dev]' first")
     if arguments.rehearse:
         os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
         setup = TOY
-        checks["kernels against the reference"] = "tests/kernels/test_ops.py", "cuda and norm"
+        checks = {"one kernel in float16": (_KERNEL_TESTS, "cuda-float16 and norm")}
     elif not torch.cuda.is_available():
         sys.exit("error: torch sees no GPU. --rehearse runs without one.")
+
+    checks = checks | _ENGINE_CHECKS
 
     # The tests spend their time compiling, so they run together, and before anything is timed.
     tests = [Row(name, "tests passed", partial(run_tests, *what)) for name, what in checks.items()]

@@ -88,7 +88,6 @@ class Parts:
             return time.perf_counter() - started
 
         seconds = statistics.median(once() for _ in range(self._setup.repeats))
-        self._arena = arena  # pinned memory must stay mapped for as long as CUDA runs
         return pages.nbytes / seconds / self.pinned_rate
 
     def _attention_seconds(self, sequences: int, length: int, queries: int) -> float:

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -72,9 +72,15 @@ class Served(ExitStack):
                 raise RuntimeError(f"a prompt did not come from the host: {run.usage}")
         return statistics.median(r.first for r in cold) / statistics.median(r.first for r in warm)
 
-    @cached_property
+    @property
     def _server(self) -> Server:
-        return self.enter_context(self._serve())
+        return self._starting.result()
+
+    @cached_property
+    def _starting(self) -> Future[Server]:
+        """A future remembers a failure too, so a server that will not start is tried once."""
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(self.enter_context, self._serve())
 
     def _serve(self, **settings: object) -> Server:
         s = self._setup

@@ -3,10 +3,13 @@
 import asyncio
 from pathlib import Path
 
+import torch
+
 from engine import messages as m
 from engine.actors.mailbox import Address, Mailbox
 from engine.actors.tier_actor import TierActor
 from engine.actors.tier_setup import open_tiers
+from engine.errors import EngineError
 from engine.executor.actor import run_executor
 from engine.executor.device import Device
 from engine.executor.loading import load
@@ -22,7 +25,10 @@ async def run_core(
     device: Device | None = None,
 ) -> None:
     """Load the model, say Ready, and serve `inbox` until it says Closed."""
-    loaded = await asyncio.to_thread(load, start.config, Path(start.folder), device)
+    try:
+        loaded = await asyncio.to_thread(load, start.config, Path(start.folder), device)
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        raise EngineError(f"the model does not fit in memory: {error}".partition("\n")[0]) from None
     tiers = await open_tiers(start.config, loaded)
     limits, ops = loaded.limits, loaded.device.ops
     to_executor: Mailbox[m.StepPlan] = Mailbox()

@@ -48,7 +48,7 @@ async def main(end: socket.socket) -> None:
     try:
         if isinstance(start, m.Start):
             await run_core(start, inbox, front)
-    except (EngineError, MemoryError, OSError) as error:
+    except (EngineError, OSError) as error:
         front.send(m.Failed(str(error) or repr(error)))
     except Exception:
         log.exception("The core has failed")

@@ -19,6 +19,7 @@ from tiers.memory import available_memory
 class CpuDevice(Device):
     default_max_sequences = 64
     default_max_tokens = 512
+    warm_up_tokens = 3
 
     def __init__(self, ops: Ops) -> None:
         self.ops = ops

@@ -1,6 +1,8 @@
 """An NVIDIA GPU as a device. This is the only code outside the kernels that needs one."""
 
+import ctypes
 import gc
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -13,12 +15,15 @@ from engine.executor.device import Device, Graph, Stream
 from engine_kernels.ops import Ops
 
 _PORTABLE = 1  # cudaHostRegisterPortable
+_POPULATE = 23  # MADV_POPULATE_WRITE, which leaves the contents alone
+_PINNED: list[Tensor] = []  # memory must stay mapped for as long as it is registered
 _HEADROOM = 256 << 20  # for the allocator's fragmentation, and kernels that load on first use
 
 
 class CudaDevice(Device):
     default_max_sequences = 256
     default_max_tokens = 8192
+    warm_up_tokens = sys.maxsize  # smaller steps then carve up its blocks, and allocate no more
 
     def __init__(self, ops: Ops, utilization: float) -> None:
         self.ops = ops
@@ -73,11 +78,14 @@ class CudaDevice(Device):
         return torch.zeros(count, dtype=torch.int32, pin_memory=True)
 
     def pin(self, memory: Tensor) -> None:
+        """A failure lingers as its thread's last CUDA error, so call this on a spare thread."""
+        address, size = memory.data_ptr(), memory.nbytes
+        # Faulting the memory in first shortens the driver call, which holds up other threads.
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), _POPULATE)
         with torch.cuda.device(self.ops.device):
             runtime: Any = torch.cuda.cudart()
-            torch.cuda.check_error(
-                int(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, _PORTABLE))
-            )
+            torch.cuda.check_error(int(runtime.cudaHostRegister(address, size, _PORTABLE)))
+        _PINNED.append(memory)
 
     def allocate_pages(self, count: int, page_bytes: int) -> Tensor:
         return torch.empty((count, page_bytes), dtype=torch.uint8, device=self.ops.device)
@@ -86,6 +94,7 @@ class CudaDevice(Device):
         return torch.cuda.mem_get_info(self.ops.device)[0]
 
     def room_for_pages(self, rehearse: Callable[[], object]) -> int:
+        gc.collect()  # an earlier engine's graphs must not be destroyed during a capture
         torch.cuda.empty_cache()
         # torch keeps what it has once allocated, so what is free now was free at the peak.
         rehearsal = rehearse()

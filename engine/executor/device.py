@@ -20,6 +20,8 @@ class Device(ABC):
     description: str
     default_max_sequences: int
     default_max_tokens: int
+    warm_up_tokens: int
+    """The largest step worth running before the first request."""
 
     @abstractmethod
     def stream(self, name: str) -> Stream:
@@ -31,7 +33,10 @@ class Device(ABC):
 
     @abstractmethod
     def capture(self, work: Callable[[], Tensor]) -> Graph:
-        """Call this on the stream that will replay. A result lasts until the next step starts."""
+        """Call this on the stream that will replay. A result lasts until the next step starts.
+
+        Graphs share memory, so they must all be dropped together.
+        """
 
     @abstractmethod
     def staging(self, count: int) -> Tensor:

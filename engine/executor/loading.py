@@ -19,6 +19,8 @@ from engine.models.decoder import Decoder
 from engine_kernels.ops import Ops
 from tiers.keys import root_key
 
+_MAX_PAGES = 1 << 20  # beyond this, a tiny model's bookkeeping would outweigh its pages
+
 
 class Loaded(NamedTuple):
     device: Device
@@ -94,14 +96,14 @@ def _backend(name: str, where: torch.device, dtype: torch.dtype) -> Ops:
 def _start_runner(config: EngineConfig, model: Decoder, device: Device, limits: Limits) -> Runner:
     compute = device.stream("compute")
 
-    def start(page_count: int, sequences: int, tokens: int) -> Runner:
+    def start(page_count: int, tokens: int) -> Runner:
         runner = Runner(model, device, compute, limits, page_count)
         if not config.enforce_eager and device.ops.name != "reference":
             runner.capture_graphs()
-        runner.warm_up(sequences, tokens)
+        runner.warm_up(min(tokens, limits.max_tokens))
         return runner
 
-    room = device.room_for_pages(lambda: start(1, limits.max_sequences, limits.max_tokens))
+    room = device.room_for_pages(lambda: start(1, limits.max_tokens))
     page_bytes = model.layout(limits.page_size).page_bytes
     if config.device_cache_tokens:
         page_count = -(-config.device_cache_tokens // limits.page_size)
@@ -112,7 +114,4 @@ def _start_runner(config: EngineConfig, model: Decoder, device: Device, limits: 
     if page_count * page_bytes > device.free_memory():
         need, free = format_size(page_count * page_bytes), format_size(device.free_memory())
         raise EngineError(f"device_cache_tokens needs {need}, and only {free} is free")
-    return start(page_count, min(2, limits.max_sequences), min(3, limits.max_tokens))
-
-
-_MAX_PAGES = 1 << 20  # beyond this, a tiny model's bookkeeping would outweigh its pages
+    return start(page_count, device.warm_up_tokens)

@@ -39,9 +39,10 @@ class Runner:
             staged = self._buffers.stage([], padding=size)
             self._compute(partial(self._capture, staged, size)).result()
 
-    def warm_up(self, sequences: int, tokens: int) -> None:
+    def warm_up(self, tokens: int) -> None:
         """Run a mixed step of up to this size on page 0, so that every kernel is compiled."""
         pages = [0] * -(-self._limits.max_model_len // self._limits.page_size)
+        sequences = max(1, min(self._limits.max_sequences, tokens - 1))
         for counts in ([1], _split(tokens, sequences, self._limits.max_model_len)):
             chunks = [Chunk(0, 0, [0] * count, pages, SamplingParams()) for count in counts]
             self.launch(chunks)[0].result()

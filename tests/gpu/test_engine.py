@@ -37,7 +37,7 @@ async def assert_matches_transformers(model, core, prompts):
 
 
 async def test_a_random_model_matches_transformers(model):
-    sizing = {"device_cache_tokens": None, "gpu_memory_utilization": 0.05}
+    sizing = {"device_cache_tokens": None, "gpu_memory_utilization": 0.3}
     async with open_core(model, **SETTINGS, **sizing) as core:
         await assert_matches_transformers(
             model, core, [prompt(n, n) for n in (1, 15, 16, 17, 300, 900)]
@@ -62,6 +62,7 @@ async def test_pages_come_back_from_the_tiers_unchanged_under_load(model, tmp_pa
         expected = []
         for document in documents:  # from the device, so that the steps are those of any other hit
             await core.generate(document, 1)
+            await core.settle()
             expected.append(await core.generate(document))
         await core.settle()
         crowd = random.Random(0).choices(documents, k=14)

@@ -9,6 +9,8 @@ import threading
 
 import pytest
 
+from benchmarks.servers import drop_from_os_cache
+from tiers.arena import Arena
 from tiers.disk_store import JOURNAL_ROOM, DiskStore, Entry
 from tiers.disk_writer import DiskWriter
 from tiers.host import HostTier
@@ -54,6 +56,16 @@ def test_the_cap_holds_and_no_parent_goes_before_its_child(tmp_path):
         assert sum(path.stat().st_blocks * 512 for path in tmp_path.rglob("*")) <= CAP
         assert sum(present(store, name) for name in range(6)) == store.usage().pages
     assert store.usage().pages == 10
+
+
+@pytest.mark.parametrize("size", [16384, 3000], ids=["aligned", "odd"])
+def test_a_page_reads_the_same_when_the_os_has_not_cached_it(tmp_path, size):
+    store, content = DiskStore(tmp_path, CAP), random.Random(0).randbytes(size)
+    store.save([Entry(key(0), 1, None, memoryview(content))])
+    drop_from_os_cache(tmp_path)
+    page = Arena(2, size).view(1)
+    assert store.read(key(0), page)
+    assert page == content
 
 
 def test_a_smaller_cap_is_met_by_tidying(tmp_path):

@@ -1,0 +1,47 @@
+"""The benchmarks run, at toy size. Their figures are not judged here."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.serving import _compare
+from tests.support.http import serve
+
+
+def run(module, *arguments):
+    command = [sys.executable, "-m", f"benchmarks.{module}", *map(str, arguments)]
+    return subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+
+
+def test_a_ratio_is_taken_within_each_pair():
+    row = _compare("a", "s", [2.0, 200.0, 20.0], [1.0, 100.0, 10.0])
+    assert [row[name] for name in ("ratio_low", "ratio", "ratio_high")] == pytest.approx([2] * 3)
+
+
+@pytest.mark.parametrize(
+    ("parts", "rows"),
+    [
+        (["throughput"], 3),
+        pytest.param(["cached", "overhead", "footprint"], 6, marks=pytest.mark.full),
+    ],
+)
+def test_serving(tiny, parts, rows):
+    with serve(tiny) as peer:
+        options = ["--peer", peer.url, "--returning-peer", peer.url, "--rounds=1", "--pairs=2"]
+        output = run(
+            "serving", "--model", tiny, "--prompt-tokens=896", "--json", *options, "--only", *parts
+        )
+    results = [json.loads(line) for line in output.splitlines()]
+    assert len(results) == rows
+    assert results[0]["ratio"] > 0
+
+
+@pytest.mark.full
+def test_disk(tiny):
+    results = json.loads(
+        run("disk", "--model", tiny, "--pages=500", "--restore-mib=8", "--rounds=1")
+    )
+    assert {"ready_seconds_at_500", "lookup_microseconds_at_50", "restore_share"} < results.keys()
