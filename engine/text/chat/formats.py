@@ -1,0 +1,156 @@
+"""How each family of models spells its tool calls and its reasoning."""
+
+# ruff: noqa: RUF001 (DeepSeek's tokens are written with full-width bars)
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from engine.errors import EngineError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolFormat:
+    """Calls are written `trigger opening CALL separator CALL ... closing`.
+
+    Each CALL is `before_name NAME after_name JSON after_arguments`.
+    """
+
+    name: str
+    signs: tuple[str, ...] = ()
+    """Patterns that all occur in a template of this format."""
+    trigger: str
+    """What ends the prose. With none, only the start of a reply can be a call."""
+    opening: str = ""
+    before_name: str = '{"name": "'
+    after_name: str = '", "arguments": '
+    after_arguments: str = "}"
+    separator: str = ", "
+    closing: str = ""
+
+    def header(self, tool: str) -> str:
+        return self.before_name + tool + self.after_name
+
+    def write(self, functions: Iterable[Mapping[str, Any]]) -> str:
+        calls = self.separator.join(
+            self.header(function["name"])
+            + json.dumps(function["arguments"], ensure_ascii=False)
+            + self.after_arguments
+            for function in functions
+        )
+        return self.trigger + self.opening + calls + self.closing
+
+
+# SmolLM2-1.7B was tuned on this syntax, though its template does not say so.
+GENERIC = ToolFormat(name="generic", trigger="<tool_call>", opening="[", closing="]</tool_call>")
+
+# The first whose signs fit is taken, so the more specific of two comes first.
+FORMATS = (
+    ToolFormat(
+        name="deepseek_v3",
+        signs=("<｜tool▁calls▁begin｜>", "```json"),
+        trigger="<｜tool▁calls▁begin｜>",
+        before_name="<｜tool▁call▁begin｜>function<｜tool▁sep｜>",
+        after_name="\n```json\n",
+        after_arguments="\n```<｜tool▁call▁end｜>",
+        separator="\n",
+        closing="<｜tool▁calls▁end｜>",
+    ),
+    ToolFormat(
+        name="deepseek_v31",
+        signs=("<｜tool▁calls▁begin｜>",),
+        trigger="<｜tool▁calls▁begin｜>",
+        before_name="<｜tool▁call▁begin｜>",
+        after_name="<｜tool▁sep｜>",
+        after_arguments="<｜tool▁call▁end｜>",
+        separator="",
+        closing="<｜tool▁calls▁end｜>",
+    ),
+    ToolFormat(
+        name="mistral",
+        signs=(r"\[TOOL_CALLS]", r"\[ARGS]"),
+        trigger="[TOOL_CALLS]",
+        before_name="",
+        after_name="[ARGS]",
+        after_arguments="",
+        separator="[TOOL_CALLS]",
+    ),
+    ToolFormat(
+        name="mistral", signs=(r"\[TOOL_CALLS]",), trigger="[TOOL_CALLS]", opening="[", closing="]"
+    ),
+    ToolFormat(
+        name="granite",
+        signs=(r"<\|tool_call\|>", r"<\|start_of_role\|>"),
+        trigger="<|tool_call|>",
+        opening="[",
+        closing="]",
+    ),
+    ToolFormat(
+        name="hermes",
+        signs=("<tool_call>", r'"arguments\\?":'),  # others put XML between the same tags
+        trigger="<tool_call>",
+        opening="\n",
+        after_arguments="}\n</tool_call>",
+        separator="\n<tool_call>\n",
+    ),
+    ToolFormat(
+        name="llama3_json",
+        signs=(r"<\|start_header_id\|>", r'"parameters\\?":'),
+        trigger="",
+        after_name='", "parameters": ',
+        separator="; ",
+    ),
+    GENERIC,
+)
+PARSERS = tuple(dict.fromkeys(format.name for format in FORMATS))
+
+
+def tool_format(template: str, parser: str | None) -> ToolFormat:
+    """The template's format. A parser's name narrows the choice to its own generations."""
+    named = [format for format in FORMATS if parser in (None, format.name)]
+    if not named:
+        raise EngineError(f"tool_call_parser: {parser!r} is not one of {', '.join(PARSERS)}")
+    fitting = (f for f in named if all(re.search(sign, template) for sign in f.signs))
+    return next(fitting, named[-1])
+
+
+@dataclass(frozen=True)
+class Thinking:
+    start: str
+    end: str
+
+
+def thinking_format(template: str) -> Thinking | None:
+    """Some templates never start a block, but all must know its end to trim their history."""
+    known = (Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]"))
+    return next((thinking for thinking in known if thinking.end in template), None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplyShape:
+    """What one request's reply may hold. Its grammar and its parser are both made from this."""
+
+    format: ToolFormat
+    tools: Mapping[str, dict[str, Any]]
+    """The schema of each tool that may be called."""
+    must_call: bool = False
+    parallel: bool = True
+    thinking: Thinking | None = None
+    already_thinking: bool = False
+    """The prompt has started the reasoning block."""
+    prose: bool = True
+    """The content is free text. Otherwise it has the caller's form, and must not be touched."""
+    markers: tuple[str, ...] = ()
+    """The tokenizer's added tokens that the syntax uses."""
+
+    @property
+    def reserved(self) -> list[str]:
+        """What free text cannot hold."""
+        words = list(self.markers)
+        if self.tools and self.format.trigger:
+            words.append(self.format.trigger)
+        if self.thinking:
+            words += [self.thinking.start, self.thinking.end]
+        return list(dict.fromkeys(words))

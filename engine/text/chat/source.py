@@ -1,0 +1,24 @@
+"""Finding the text of a model's chat template."""
+
+from pathlib import Path
+from typing import Any
+
+from engine.errors import EngineError
+
+
+def template_sources(tokenizer: Any, setting: str | None) -> tuple[str, str]:
+    """The template for plain chats and the one for tools. Both are empty if there is none."""
+    templates = tokenizer.chat_template if setting is None else _read(setting)
+    if not isinstance(templates, dict):
+        return templates or "", templates or ""
+    plain = templates.get("default", "")
+    return plain, templates.get("tool_use") or plain
+
+
+def _read(setting: str) -> str:
+    if "{{" in setting or "{%" in setting:
+        return setting
+    try:
+        return Path(setting).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, ValueError, RuntimeError) as error:
+        raise EngineError(f"chat_template is neither Jinja nor a readable file: {error}") from None

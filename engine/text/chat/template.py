@@ -1,0 +1,175 @@
+"""From a chat to a prompt, a constraint on the reply, and the parser that reads it."""
+
+import inspect
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from engine.errors import EngineError, InvalidRequest
+from engine.grammars.spec import StructuredOutputs
+from engine.text.chat.controls import ControlTokens
+from engine.text.chat.dialect import Dialect
+from engine.text.chat.formats import PARSERS, ReplyShape, Thinking, thinking_format, tool_format
+from engine.text.chat.grammar import constraint
+from engine.text.chat.history import Message, read_messages
+from engine.text.chat.parser import Parser, ShapedParser
+from engine.text.chat.source import template_sources
+from engine.text.chat.tools import Tool, Toolbox, toolbox
+from engine.text.chat.types import Chat
+from engine.text.chat.values import check_json, invalid
+from engine.validation import checked
+
+__all__ = ["PARSERS", "ChatTemplate", "Prepared"]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    tokens: list[int]
+    text: str
+    structured: StructuredOutputs | None
+    shape: ReplyShape
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """The special tokens that the grammar must allow, and that the parser must be shown."""
+        return self.shape.markers
+
+    def parser(self) -> Parser:
+        """A new one, for one choice."""
+        return ShapedParser(self.shape) if self.shape.tools or self.shape.thinking else Parser()
+
+
+class ChatTemplate:
+    """Safe to use from several threads."""
+
+    def __init__(self, tokenizer: Any, template: str | None, parser: str | None) -> None:
+        self._tokenizer = tokenizer
+        self._plain, self._for_tools = template_sources(tokenizer, template)
+        if template is not None:
+            self._check_override()
+        self._format = tool_format(self._for_tools, parser)
+        self._thinking = thinking_format(self._plain)
+        self._dialects = {
+            source: Dialect(partial(self._apply, source, add_generation_prompt=True), self._format)
+            for source in {self._plain, self._for_tools}
+        }
+        self._controls = ControlTokens(tokenizer.backend_tokenizer, self._plain + self._for_tools)
+        syntax = self._format.write([{"name": "", "arguments": {}}] * 2)
+        self._call_markers = [token for token in self._controls.added if token in syntax]
+        arguments = inspect.signature(tokenizer.apply_chat_template).parameters
+        self._not_variables = {*arguments, "self", "messages", "conversations"}
+
+    def prepare(self, chat: Chat, structured: StructuredOutputs | None = None) -> Prepared:
+        chat = self._checked(chat)
+        messages, tools = read_messages(chat.messages), toolbox(chat)
+        if chat.continue_final_message and "tool_calls" in messages[-1]:
+            raise invalid("continue_final_message", "a message with tool calls cannot be continued")
+        if chat.tool_prompt and tools.shown:
+            _add_tool_prompt(messages, chat.tool_prompt)
+        prompt = self._render(chat, messages, tools)
+
+        begun = messages[-1]["content"] if chat.continue_final_message else ""
+        thinking, already_thinking = _thinking_after(self._thinking, prompt, begun)
+        markers = list(self._call_markers) if tools.schemas else []
+        if thinking:
+            markers += [
+                tag for tag in (thinking.start, thinking.end) if tag in self._controls.added
+            ]
+        shape = ReplyShape(
+            format=self._format,
+            tools=tools.schemas,
+            must_call=tools.must_call,
+            parallel=tools.parallel,
+            thinking=thinking,
+            already_thinking=already_thinking,
+            prose=structured is None,
+            markers=tuple(markers),
+        )
+        structured = constraint(shape, structured, forbid_calls=bool(chat.tools))
+        tokens = self._controls.encode(prompt)
+        return Prepared(tokens, self._controls.reveal(prompt), structured, shape)
+
+    def _checked(self, chat: Chat) -> Chat:
+        for field, value in msgspec.structs.asdict(chat).items():
+            check_json(value, field)
+        chat = checked(chat, Chat)
+        for name in sorted(chat.chat_template_kwargs.keys() & self._not_variables):
+            raise invalid(f"chat_template_kwargs.{name}", "this is not a template's own variable")
+        if chat.continue_final_message and chat.add_generation_prompt:
+            raise invalid("continue_final_message", "cannot be set with add_generation_prompt")
+        return chat
+
+    def _render(self, chat: Chat, messages: list[Message], tools: Toolbox) -> str:
+        """The prompt, with the control tokens that the caller typed still hidden."""
+        source = self._for_tools if tools.shown else self._plain
+        if not source:
+            raise InvalidRequest("this model has no chat template: send a plain prompt", "messages")
+        hide = self._controls.hide
+        messages, shown = self._dialects[source].fit(
+            [self._hidden(message) for message in messages], hide(tools.shown), tools.must_call
+        )
+        opens_turn = chat.add_generation_prompt is not False and not chat.continue_final_message
+        try:
+            return self._apply(
+                source,
+                messages,
+                shown,
+                add_generation_prompt=opens_turn,
+                continue_final_message=chat.continue_final_message,
+                **hide(chat.chat_template_kwargs),
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            cause = _first_line(self._controls.reveal(str(error)))
+            raise invalid("messages", f"the chat template refused them: {cause}") from None
+
+    def _hidden(self, message: Message) -> Message:
+        hidden = self._controls.hide(message)
+        if self._thinking and message["role"] == "assistant":
+            # Templates look for these to trim old reasoning, and a continued reply may open one.
+            tags = self._thinking.start, self._thinking.end
+            hidden["content"] = self._controls.allow(hidden["content"], tags)
+        return hidden
+
+    def _apply(
+        self, source: str, messages: list[Message], tools: list[Tool], /, **options: Any
+    ) -> str:
+        return self._tokenizer.apply_chat_template(
+            messages, tools=tools or None, chat_template=source, tokenize=False, **options
+        )
+
+    def _check_override(self) -> None:
+        greeting = [{"role": "user", "content": "Hello"}]
+        try:
+            prompt = self._plain and self._apply(self._plain, greeting, [])
+        except Exception as error:
+            raise EngineError(f"chat_template does not work: {_first_line(str(error))}") from None
+        if "hello" not in prompt.lower():
+            raise EngineError("chat_template does not work: it leaves out the user's message")
+
+
+def _add_tool_prompt(messages: list[Message], text: str) -> None:
+    users = [message for message in messages if message["role"] == "user"]
+    if not users:
+        raise invalid("tool_prompt", "there is no user message to add it to")
+    users[-1]["content"] += f"\n\n{text}"
+
+
+def _thinking_after(
+    thinking: Thinking | None, prompt: str, begun: str
+) -> tuple[Thinking | None, bool]:
+    """The reasoning that the reply can start with, and whether it is already inside it."""
+    if not thinking:
+        return None, False
+    if begun.strip():
+        inside = begun.rfind(thinking.start) > begun.rfind(thinking.end)
+        return (thinking, True) if inside else (None, False)
+    ending = prompt.rstrip()
+    if ending.endswith(thinking.end):  # how templates turn reasoning off
+        return None, False
+    return thinking, ending.endswith(thinking.start)
+
+
+def _first_line(text: str) -> str:
+    return text.strip().partition("\n")[0][:200]

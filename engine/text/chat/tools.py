@@ -1,0 +1,76 @@
+"""A request's tools, and which of them the model may or must call."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from engine.text.chat.types import Chat
+from engine.text.chat.values import expect, invalid, present
+
+Tool = dict[str, Any]
+
+_MOST_TOOLS = 512
+_NO_PARAMETERS = {"type": "object", "properties": {}}
+# Wider than OpenAI's rule, for the names that MCP servers use, but nothing that needs quoting.
+_NAME = re.compile(r"[\w.:/-]{1,128}")
+
+
+@dataclass(frozen=True)
+class Toolbox:
+    shown: list[Tool]
+    """The definitions for the prompt."""
+    schemas: dict[str, dict[str, Any]]
+    """The arguments of those that may be called, by name."""
+    must_call: bool = False
+    parallel: bool = False
+
+
+def toolbox(chat: Chat) -> Toolbox:
+    if len(chat.tools) > _MOST_TOOLS:
+        raise invalid("tools", f"at most {_MOST_TOOLS} are allowed")
+    tools = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(chat.tools)]
+    schemas = {}
+    for index, tool in enumerate(tools):
+        name, param = tool["function"]["name"], f"tools[{index}].function"
+        if name in schemas:
+            raise invalid(f"{param}.name", f"{name!r} is defined twice")
+        schemas[name] = _schema(tool["function"]["parameters"], f"{param}.parameters")
+
+    match chat.tool_choice:
+        case "none":
+            return Toolbox([], {})
+        case "required" if not tools:
+            raise invalid("tool_choice", "a call is required, but there are no tools")
+        case "auto" | "required":
+            return Toolbox(tools, schemas, chat.tool_choice == "required", chat.parallel_tool_calls)
+        case str(name) | {"function": {"name": str(name)}} | {"name": str(name)}:
+            if name not in schemas:
+                raise invalid("tool_choice", f"{name[:128]!r} is not among the tools")
+            return Toolbox(tools, {name: schemas[name]}, must_call=True)
+    raise invalid("tool_choice", "must be auto, required, none, or name one function")
+
+
+def _tool(tool: Tool, param: str) -> Tool:
+    """The order of the fields is kept, because templates print them."""
+    tool = present(tool)
+    if tool.setdefault("type", "function") != "function":
+        raise invalid(f"{param}.type", "only function tools are supported")
+    function = present(expect(tool.get("function"), dict, f"{param}.function"))
+    if not _NAME.fullmatch(expect(function.get("name"), str, f"{param}.function.name")):
+        raise invalid(f"{param}.function.name", "must be 1 to 128 letters, digits or any of _-.:/")
+    if "arguments" in function:  # TGI's name for it
+        function.setdefault("parameters", function.pop("arguments"))
+    # Templates take both of these for granted.
+    function.setdefault("description", "")
+    function.setdefault("parameters", _NO_PARAMETERS)
+    expect(function["description"], str, f"{param}.function.description")
+    return tool | {"function": function}
+
+
+def _schema(parameters: object, param: str) -> dict[str, Any]:
+    schema = {"type": "object"} | expect(parameters, dict, param)
+    if schema["type"] != "object":
+        raise invalid(param, "must be the schema of an object")
+    if parameters in ({}, _NO_PARAMETERS):
+        schema["additionalProperties"] = False
+    return schema
