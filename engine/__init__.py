@@ -2,17 +2,23 @@
 
 from engine.api import Engine
 from engine.errors import EngineError, InvalidRequest, Overloaded, Unavailable
+from engine.grammars.spec import StructuredOutputs
 from engine.params import Retention, SamplingParams
-from engine.results import Delta, Usage
+from engine.results import Delta, Logprob, Usage
+from engine.text.chat.types import Chat, ToolCall
 
 __all__ = [
+    "Chat",
     "Delta",
     "Engine",
     "EngineError",
     "InvalidRequest",
+    "Logprob",
     "Overloaded",
     "Retention",
     "SamplingParams",
+    "StructuredOutputs",
+    "ToolCall",
     "Unavailable",
     "Usage",
 ]

@@ -8,18 +8,18 @@ from typing import Any, Self
 import msgspec
 
 from engine.config import make_config
-from engine.errors import Unavailable
+from engine.errors import InvalidRequest, Unavailable
 from engine.front import Front, open_front
 from engine.params import SamplingParams
 from engine.results import Delta
-from engine.text.intake import Prompt
+from engine.text.prompts import Prompt
 
 
 class Engine:
     """A model and its caches, for the length of an `async with` block.
 
     `model` is a hub id or a folder. `settings` are the flags of `serve`, with underscores. A prompt
-    is text, a list of token ids, or a list of chat messages.
+    is text, a list of token ids, a list of chat messages, or a `Chat` with tools.
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
@@ -39,21 +39,29 @@ class Engine:
         self, prompt: Prompt, params: SamplingParams | None = None
     ) -> AsyncGenerator[Delta, None]:
         """The reply as it is made. Leaving the loop early cancels the request."""
-        submit = await self._front.prepare(prompt, params or SamplingParams())
-        async with contextlib.aclosing(self._front.stream(submit)) as deltas:
+        job = await self._front.prepare(prompt, params or SamplingParams())
+        async with contextlib.aclosing(self._front.stream(job)) as deltas:
             async for delta in deltas:
                 yield delta
 
     async def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Delta:
         """The whole reply."""
+        if params and params.n != 1:
+            raise InvalidRequest("generate gives one choice: use generate_all for n above 1", "n")
+        return (await self.generate_all(prompt, params))[0]
+
+    async def generate_all(
+        self, prompt: Prompt, params: SamplingParams | None = None
+    ) -> list[Delta]:
+        """Each of the `n` choices, whole."""
         return await self._front.generate(
             await self._front.prepare(prompt, params or SamplingParams())
         )
 
     async def warm(self, prompt: Prompt, params: SamplingParams | None = None) -> None:
-        """Put a prompt in the cache. Only the `cache_` fields of `params` matter."""
+        """Put a prompt in the cache, under the salt and retention of `params`."""
         await self.generate(
-            prompt, msgspec.structs.replace(params or SamplingParams(), max_tokens=1)
+            prompt, msgspec.structs.replace(params or SamplingParams(), max_tokens=0)
         )
 
     async def clear_cache(self) -> None:

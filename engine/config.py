@@ -29,6 +29,12 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     tokenizer: Annotated[
         str | None, about("model", "hub id or folder of the tokenizer (default: the model's)")
     ] = None
+    chat_template: Annotated[
+        str | None, about("model", "a Jinja chat template or its file (default: the tokenizer's)")
+    ] = None
+    tool_call_parser: Annotated[
+        str | None, about("model", "the format of tool calls (default: from the chat template)")
+    ] = None
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],
         about("model", "type of the weights; float32 widens the KV cache too"),

@@ -6,30 +6,46 @@ import itertools
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from engine import messages as m
 from engine.actors.mailbox import Mailbox
 from engine.actors.supervisor import CoreProcess
 from engine.config import EngineConfig
-from engine.errors import EngineError
+from engine.errors import EngineError, InvalidRequest
+from engine.grammars.compiler import GrammarCompiler
+from engine.grammars.spec import Vocabulary
 from engine.models.files import locate
 from engine.params import SamplingParams
-from engine.results import Delta, join
+from engine.results import Delta, join_choices
 from engine.text.actor import TokenizerActor
+from engine.text.chat.template import ChatTemplate
 from engine.text.codec import Codec, NoCodec, has_tokenizer
-from engine.text.intake import Intake, Prompt, configured_end_tokens
+from engine.text.defaults import Defaults, read_defaults
+from engine.text.intake import Intake
+from engine.text.job import Job
+from engine.text.prompts import Prompt
+from engine.text.reply import Reply
 
 log = logging.getLogger("kvtier")
 
 
 class Front:
     def __init__(
-        self, intake: Intake, codec: Codec, core: m.Ready, actor: TokenizerActor, inbox: Mailbox
+        self,
+        config: EngineConfig,
+        text: "_Text",
+        core: m.Ready,
+        actor: TokenizerActor,
+        inbox: Mailbox,
     ) -> None:
-        self.codec = codec
-        self.max_model_len = core.max_model_len
-        self._intake = intake
+        self.config = config
+        self.core = core
+        self.codec = text.codec
+        self.intake = Intake(text.codec, text.template, text.defaults, core)
+        ends = sorted(self.intake.end_tokens)
+        self._vocabulary = Vocabulary(str(text.codec.folder), core.vocab_size, ends)
+        self._grammars = GrammarCompiler(self._vocabulary)
         self._actor = actor
         self._inbox = inbox
         self._ids = itertools.count()
@@ -38,24 +54,44 @@ class Front:
     def healthy(self) -> bool:
         return self._actor.alive
 
-    async def prepare(self, prompt: Prompt, params: SamplingParams) -> m.Submit:
-        """Tokenize and check a request, off the event loop. Raises InvalidRequest."""
-        return await asyncio.to_thread(self._intake.prepare, next(self._ids), prompt, params)
+    async def prepare(self, prompt: Prompt, params: SamplingParams) -> Job:
+        """Tokenize, check and compile a request, off the event loop. Raises InvalidRequest."""
+        job = await asyncio.to_thread(self.intake.prepare, prompt, params)
+        spec = job.chat.structured if job.chat else job.params.structured_outputs
+        if spec and (steering := job.recipe.steering):
+            if self.codec.folder is None:
+                raise InvalidRequest("this model has no tokenizer", "structured_outputs")
+            steering.grammar = await self._grammars.compile(
+                spec, job.chat.markers if job.chat else ()
+            )
+            steering.vocabulary = self._vocabulary
+        return job
 
-    async def stream(self, submit: m.Submit) -> AsyncGenerator[Delta, None]:
-        """Close this to abort. A reader that falls behind gets what it missed as one delta."""
-        with self._call(submit) as answers:
-            while True:
+    async def stream(self, *jobs: Job) -> AsyncGenerator[Delta, None]:
+        """The choices of all jobs, numbered on from one job to the next. Close this to abort.
+
+        A reader that falls behind gets what it missed as one delta for each choice.
+        """
+        choices = [(job, choice) for job in jobs for choice in range(job.params.n)]
+        answers: Mailbox[Delta | EngineError] = Mailbox()
+        calls = [
+            m.Call(job.submit(next(self._ids), choice), answers, Reply(self.codec, job, index))
+            for index, (job, choice) in enumerate(choices)
+        ]
+        with self._calling(calls):
+            unfinished = len(calls)
+            while unfinished:
                 batch = await answers.receive()
-                if deltas := [answer for answer in batch if isinstance(answer, Delta)]:
-                    yield join(deltas)
-                if isinstance(batch[-1], EngineError):
-                    raise batch[-1]
-                if deltas[-1].finish_reason:
-                    return
+                for delta in join_choices(item for item in batch if isinstance(item, Delta)):
+                    unfinished -= delta.finish_reason is not None
+                    yield delta
+                for item in batch:
+                    if isinstance(item, EngineError):
+                        raise item
 
-    async def generate(self, submit: m.Submit) -> Delta:
-        return join([delta async for delta in self.stream(submit)])
+    async def generate(self, *jobs: Job) -> list[Delta]:
+        """Every choice, whole."""
+        return join_choices([delta async for delta in self.stream(*jobs)])
 
     async def stats(self) -> m.Stats:
         return (await self._ask(m.GetStats(next(self._ids)))).stats
@@ -64,21 +100,26 @@ class Front:
         if (await self._ask(m.Clear(next(self._ids)))).failed:
             raise EngineError("memory was cleared, but the disk cache could not be: see the log")
 
+    async def close(self) -> None:
+        await self._grammars.close()
+
     async def _ask(self, question: m.Question) -> Any:
-        with self._call(question) as answers:
+        answers: Mailbox[Any] = Mailbox()
+        with self._calling([m.Call(question, answers)]):
             (answer,) = await answers.receive()
         if isinstance(answer, EngineError):
             raise answer
         return answer
 
     @contextlib.contextmanager
-    def _call(self, request: m.Submit | m.Question) -> Iterator[Mailbox[Any]]:
-        answers: Mailbox[Any] = Mailbox()
-        self._inbox.send(m.Call(request, answers))
+    def _calling(self, calls: list[m.Call]) -> Iterator[None]:
+        for call in calls:
+            self._inbox.send(call)
         try:
-            yield answers
+            yield
         finally:
-            self._inbox.send(m.Abort(request.request))
+            for call in calls:
+                self._inbox.send(m.Abort(call.request.request))
 
 
 @contextlib.asynccontextmanager
@@ -90,30 +131,41 @@ async def open_front(config: EngineConfig) -> AsyncIterator[Front]:
     try:
         folder = await asyncio.to_thread(locate, config.model, config.load_format != "dummy")
         core.link.send(m.Start(config, str(folder)))
-        loading = asyncio.create_task(asyncio.to_thread(_load_codec, config, folder))
+        loading = asyncio.create_task(asyncio.to_thread(_load_text, config, folder))
         try:
             ready = await _wait_until_ready(inbox)
         finally:  # if both fail, the model's fault is the one to report
             await asyncio.gather(loading, return_exceptions=True)
-        codec = loading.result()
+        text = loading.result()
         for line in ready.summary:
             log.info("%s", line)
-        actor = TokenizerActor(codec, core.link, ready.max_num_seqs + config.max_queued)
-        intake = Intake(codec, configured_end_tokens(folder), ready)
+        actor = TokenizerActor(core.link, ready.max_num_seqs + config.max_queued)
         running = asyncio.create_task(actor.run(inbox))
-        yield Front(intake, codec, ready, actor, inbox)
+        front = Front(config, text, ready, actor, inbox)
+        try:
+            yield front
+        finally:
+            await front.close()
     finally:
         await core.stop(flush=running is not None)
         if running:
             running.cancel()
 
 
-def _load_codec(config: EngineConfig, folder: Path) -> Codec:
-    if config.tokenizer:
-        return Codec(locate(config.tokenizer, weights=False))
-    return (
-        NoCodec() if config.load_format == "dummy" and not has_tokenizer(folder) else Codec(folder)
-    )
+class _Text(NamedTuple):
+    codec: Codec
+    template: ChatTemplate | None
+    defaults: Defaults
+
+
+def _load_text(config: EngineConfig, folder: Path) -> _Text:
+    defaults = read_defaults(folder)
+    source = locate(config.tokenizer, weights=False) if config.tokenizer else folder
+    if config.load_format == "dummy" and not config.tokenizer and not has_tokenizer(source):
+        return _Text(NoCodec(), None, defaults)
+    codec = Codec(source)
+    template = ChatTemplate(codec.tokenizer, config.chat_template, config.tool_call_parser)
+    return _Text(codec, template, defaults)
 
 
 async def _wait_until_ready(inbox: Mailbox[m.ToTokenizer]) -> m.Ready:

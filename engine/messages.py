@@ -5,8 +5,9 @@ from typing import Any
 import msgspec
 
 from engine.config import EngineConfig
-from engine.params import SamplingParams
-from engine.results import FinishReason
+from engine.grammars.spec import CompiledGrammar, Vocabulary
+from engine.params import LogprobsMode, Retention
+from engine.results import FinishReason, Logprob
 from tiers.pages import DiskStats, MemoryStats, Miss, PageRef, Tier
 
 
@@ -41,12 +42,45 @@ class Failed(Message):
 # Tokenizer to scheduler, and back
 
 
-class Submit(Message):
-    """A request that has been checked. Its params name a seed, a length and every end token."""
+class Steering(msgspec.Struct, kw_only=True):
+    """What is done to a request's logits beyond temperature, top-k and top-p."""
 
+    logit_bias: dict[int, float] = {}
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    min_tokens: int = 0
+    first_tokens: list[int] = []
+    grammar: CompiledGrammar | None = None
+    vocabulary: Vocabulary | None = None
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    top_logprobs: int | None = None
+    """None leaves a token's logprob as the sampler gave it."""
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+
+
+class Recipe(msgspec.Struct, kw_only=True):
+    """A request's parameters, checked, and with nothing left to a default."""
+
+    max_tokens: int = 1
+    end_tokens: list[int] = []
+    seed: int = 0
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    steering: Steering | None = None
+    prompt_logprobs: int | None = None
+    priority: int = 0
+    cache_salt: str | None = None
+    cache_store: bool = True
+    cache_retention: list[Retention] = []
+
+
+class Submit(Message):
     request: int
     prompt: list[int]
-    params: SamplingParams
+    recipe: Recipe
 
 
 class Abort(Message):
@@ -60,11 +94,11 @@ class Reuse(msgspec.Struct, array_like=True):
 
 class Output(msgspec.Struct, array_like=True):
     request: int
-    tokens: list[int]
-    logprobs: list[float]
+    tokens: list[Logprob]
     finish: FinishReason | None = None
     reuse: Reuse | None = None
-    """Given with a request's first output."""
+    """Given with a request's first output, as are the prompt's logprobs."""
+    prompt_logprobs: list[Logprob] = []
     error: str | None = None
 
 
@@ -81,14 +115,35 @@ PENDING = -1
 """Stands for the token that the step before this one is still sampling."""
 
 
+class Prepare(Message):
+    """Set up a request's steering. It is not scheduled until the answer comes."""
+
+    submit: Submit
+
+
+class Prepared(Message):
+    request: int
+    error: str | None = None
+
+
+class Forget(Message):
+    """No later step has these steered requests."""
+
+    requests: list[int]
+
+
 class Chunk(msgspec.Struct, array_like=True):
-    """Some tokens of one sequence. `params` is set if a token is to be sampled after them."""
+    """Some tokens of one sequence."""
 
     request: int
     start: int
     tokens: list[int]
     pages: list[int]
-    params: SamplingParams | None
+    recipe: Recipe
+    samples: bool
+    """Whether a token is to be sampled after them."""
+    targets: list[int] = []
+    """Tokens to score, one after each of the first of `tokens`."""
 
 
 class StepPlan(Message):
@@ -97,10 +152,10 @@ class StepPlan(Message):
 
 
 class StepResult(Message):
-    """A token and its logprob for each chunk that asked. The step's KV has been written."""
+    """What the step's chunks asked for, in their order. Its KV has been written."""
 
-    tokens: list[int]
-    logprobs: list[float]
+    sampled: list[Logprob]
+    scored: list[Logprob]
     seconds: float
 
 
@@ -171,10 +226,13 @@ class Call(Message):
 
     request: Submit | Question
     caller: Any
+    reply: Any = None
+    """For a Submit, the `Reply` that turns its outputs into deltas."""
 
 
 ToCore = Start | Submit | Abort | Question
 ToFront = Ready | Failed | Outputs | Question
-ToScheduler = Submit | Abort | StepResult | Fetched | Stored | Question | Closed
+ToExecutor = StepPlan | Prepare | Forget
+ToScheduler = Submit | Abort | Prepared | StepResult | Fetched | Stored | Question | Closed
 ToTiers = Fetch | Prefetch | Store | Question | Closed
 ToTokenizer = Call | Abort | ToFront | Closed

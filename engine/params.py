@@ -1,11 +1,16 @@
 """What a caller asks for."""
 
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
 
+from engine.grammars.spec import StructuredOutputs
+
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits"]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+TopCount = Annotated[int, Meta(ge=0, le=20)]
 TokenCount = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
 
@@ -25,20 +30,56 @@ class Retention(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
 
 
 class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """How to continue a prompt. Values are checked when a request is made."""
+    """How to continue a prompt. Values are checked when a request is made.
 
-    max_tokens: Annotated[int, Meta(ge=1)] | None = None
-    """None, or more than fits, runs to the end of the context."""
-    temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0
-    """0 is greedy."""
-    top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = 0
-    """0 and -1 keep every token."""
-    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    A sampling value left as None comes from the model's generation config, or else is neutral.
+    """
+
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    """The number of choices. They share the prompt's pages."""
     seed: Annotated[int, Meta(ge=-(2**63))] | None = None
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    """0 is greedy."""
+    top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
+    """0 and -1 keep every token."""
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    typical_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    """Scales the logits of tokens in the prompt or the reply."""
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: Mapping[TokenCount, Annotated[float, Meta(ge=-100, le=100)]] = {}
+
+    max_tokens: Annotated[int, Meta(ge=0)] | None = None
+    """None, or more than fits, runs to the end of the context."""
+    min_tokens: TokenCount = 0
     stop: StopString | Annotated[Sequence[StopString], Meta(max_length=64)] = ()
     stop_token_ids: Annotated[Sequence[TokenCount], Meta(max_length=1024)] = ()
     ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
 
+    structured_outputs: StructuredOutputs | None = None
+    first_token_ids: Sequence[TokenCount] = ()
+    """If given, the reply starts with one of these."""
+    token_healing: bool = False
+    """Take back the prompt's last token, and start the reply with one that begins as it did."""
+
+    logprobs: TopCount | None = None
+    """Give each token's logprob, and this many of the likeliest tokens beside it."""
+    prompt_logprobs: TopCount | None = None
+    """The same for the prompt, which is then computed whether or not it is cached."""
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+
+    add_special_tokens: bool = True
+    """Whether a text prompt gets the tokens that the model expects around it, such as BOS."""
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
+    """Cut a longer prompt to this many tokens. -1 is as many as leave room for the reply."""
+    truncate_from: Literal["head", "center"] = "head"
+
+    priority: Annotated[int, Meta(ge=-(10**6), le=10**6)] = 0
+    """Lower goes sooner."""
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
     """Pages are shared only between requests with the same salt."""
     cache_store: bool = True

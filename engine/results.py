@@ -1,12 +1,14 @@
 """What a caller gets back."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
 
+from engine.text.chat.types import ToolCall, merge_calls
 from tiers.pages import Miss
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class Usage(msgspec.Struct, frozen=True):
@@ -21,22 +23,58 @@ class Usage(msgspec.Struct, frozen=True):
         return sum(self.cached_tokens_by_tier.values())
 
 
-class Delta(msgspec.Struct, frozen=True):
-    """A piece of a reply, or all of it. The last piece has a `finish_reason` and `usage`."""
+class Logprob(msgspec.Struct, frozen=True):
+    """One token's logprob, and those of the likeliest tokens in its place, likeliest first."""
 
-    text: str
-    token_ids: list[int]
-    logprobs: list[float]
-    """One for each token, under the model's own distribution."""
+    token_id: int
+    logprob: float
+    top: list[tuple[int, float]] = []
+
+
+class Delta(msgspec.Struct, frozen=True, kw_only=True):
+    """A piece of one choice, or all of it. The last piece has a `finish_reason` and `usage`."""
+
+    index: int = 0
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = []
+    token_ids: list[int] = []
+    logprobs: list[Logprob] = []
+    """One for each token, if they were asked for."""
+    prompt_logprobs: list[Logprob] = []
+    """With the first piece: one for each token of the prompt but the first."""
     finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    """The stop string or the end token that ended the reply."""
     usage: Usage | None = None
 
 
-def join(deltas: list[Delta]) -> Delta:
-    return Delta(
-        "".join(delta.text for delta in deltas),
-        [token for delta in deltas for token in delta.token_ids],
-        [logprob for delta in deltas for logprob in delta.logprobs],
-        deltas[-1].finish_reason,
-        deltas[-1].usage,
+def join_choices(deltas: Iterable[Delta]) -> list[Delta]:
+    """One delta for each choice among `deltas`, in order of index."""
+    pieces: dict[int, list[Delta]] = {}
+    for delta in deltas:
+        pieces.setdefault(delta.index, []).append(delta)
+    return [_join(pieces[index]) for index in sorted(pieces)]
+
+
+def likeliest_first(choices: Iterable[Delta]) -> list[Delta]:
+    """Whole choices that have logprobs, by their mean logprob."""
+
+    def mean(choice: Delta) -> float:
+        return sum(entry.logprob for entry in choice.logprobs) / max(len(choice.logprobs), 1)
+
+    return sorted(choices, key=mean, reverse=True)
+
+
+def _join(pieces: list[Delta]) -> Delta:
+    if len(pieces) == 1 and not pieces[0].tool_calls:
+        return pieces[0]
+    return msgspec.structs.replace(
+        pieces[-1],
+        text="".join(piece.text for piece in pieces),
+        reasoning="".join(piece.reasoning for piece in pieces),
+        tool_calls=merge_calls(call for piece in pieces for call in piece.tool_calls),
+        token_ids=[token for piece in pieces for token in piece.token_ids],
+        logprobs=[entry for piece in pieces for entry in piece.logprobs],
+        prompt_logprobs=pieces[0].prompt_logprobs,
     )

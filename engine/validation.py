@@ -14,8 +14,15 @@ def checked(value: Any, kind: type[T]) -> T:
     """`value` as a `kind`, with every field checked, even if it already is one."""
     try:
         return msgspec.convert(msgspec.to_builtins(value), kind)
-    except (msgspec.ValidationError, TypeError) as error:
+    except (msgspec.ValidationError, TypeError, UnicodeError, RecursionError) as error:
         raise refusal(error) from None
+
+
+def check_unicode(value: object, param: str) -> None:
+    try:
+        msgspec.json.encode(value, enc_hook=str)
+    except UnicodeEncodeError:
+        raise InvalidRequest(f"{param}: the text has a lone surrogate", param) from None
 
 
 def refusal(error: Exception) -> InvalidRequest:

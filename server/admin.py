@@ -1,5 +1,7 @@
 """Routes that change the server's state. They exist only when an admin key is set. Internal."""
 
+from typing import Any
+
 import msgspec
 from aiohttp import web
 
@@ -7,13 +9,12 @@ from engine.errors import InvalidRequest
 from engine.front import Front
 from engine.params import Retention, SamplingParams
 from server.openai.replies import usage
-from server.openai.requests import Message
 from server.wire import json_response, read_body
 
 
 class WarmRequest(msgspec.Struct, forbid_unknown_fields=True):
     prompt: str | list[int] | None = None
-    messages: list[Message] | None = None
+    messages: list[dict[str, Any]] | None = None
     cache_salt: str | None = None
     cache_retention: list[Retention] = msgspec.field(default_factory=list)
 
@@ -32,12 +33,11 @@ class Admin:
         body = await read_body(request, WarmRequest)
         if (body.prompt is None) == (body.messages is None):
             raise InvalidRequest("give either prompt or messages", "prompt")
-        chat = [message.for_template() for message in body.messages or []]
         params = SamplingParams(
-            max_tokens=1, cache_salt=body.cache_salt, cache_retention=body.cache_retention
+            max_tokens=0, cache_salt=body.cache_salt, cache_retention=body.cache_retention
         )
-        reply = await self._front.generate(await self._front.prepare(body.prompt or chat, params))
-        return json_response({"usage": usage(reply.usage)})
+        job = await self._front.prepare(body.prompt or body.messages or "", params)
+        return json_response({"usage": usage(await self._front.generate(job))})
 
     async def clear(self, request: web.Request) -> web.Response:
         await self._front.clear_cache()

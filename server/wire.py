@@ -1,28 +1,36 @@
 """JSON and server-sent events over aiohttp. Internal."""
 
+import contextlib
 import json
+from collections.abc import AsyncGenerator, Callable
 from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
 
-from engine.errors import InvalidRequest
+from engine.errors import EngineError, InvalidRequest
 from engine.validation import refusal
 
 T = TypeVar("T")
 
 
 async def read_body(request: web.Request, kind: type[T]) -> T:
-    """The request's JSON as a `kind`. A field that is null counts as absent."""
-    body = (await request.read()).removeprefix(b"\xef\xbb\xbf")
+    return convert_body(decode_json(await request.read()), kind)
+
+
+def decode_json(data: bytes) -> Any:
     try:
-        content = msgspec.json.decode(body)
+        return msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"))
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise InvalidRequest(f"the body is not valid JSON: {error}") from None
+
+
+def convert_body(content: Any, kind: type[T]) -> T:
+    """Decoded JSON as a `kind`. A field that is null counts as absent."""
     if isinstance(content, dict):
         content = {name: value for name, value in content.items() if value is not None}
     try:
-        return msgspec.convert(content, kind)
+        return msgspec.convert(content, kind, str_keys=True)
     except msgspec.ValidationError as error:
         raise refusal(error) from None
 
@@ -44,6 +52,19 @@ class EventStream:
                 "X-Accel-Buffering": "no",
             }
         )
+
+    async def relay(
+        self, events: AsyncGenerator[Any, None], describe: Callable[[EngineError], Any]
+    ) -> None:
+        """Send all `events`. An error after the first becomes the event that `describe` makes."""
+        try:
+            async with contextlib.aclosing(events):
+                async for event in events:
+                    await self.send(event)
+        except EngineError as error:
+            if not self.response.prepared:
+                raise
+            await self.send(describe(error))
 
     async def send(self, event: Any) -> None:
         data = msgspec.json.encode(event)

@@ -10,7 +10,7 @@ from engine.actors.mailbox import Address, Mailbox
 from engine.actors.tier_actor import TierActor
 from engine.actors.tier_setup import open_tiers
 from engine.errors import EngineError
-from engine.executor.actor import run_executor
+from engine.executor.actor import Executor
 from engine.executor.device import Device
 from engine.executor.loading import load
 from engine.scheduler.actor import run_scheduler
@@ -31,7 +31,7 @@ async def run_core(
         raise EngineError(f"the model does not fit in memory: {error}".partition("\n")[0]) from None
     tiers = await open_tiers(start.config, loaded)
     limits, ops = loaded.limits, loaded.device.ops
-    to_executor: Mailbox[m.StepPlan] = Mailbox()
+    to_executor: Mailbox[m.ToExecutor] = Mailbox()
     to_tiers: Mailbox[m.ToTiers] = Mailbox()
     page_bytes = loaded.runner.pages.shape[1]
     cache = PrefixCache(loaded.root, limits.page_size, page_bytes, tiers.capacities, to_tiers)
@@ -48,7 +48,7 @@ async def run_core(
         )
     )
     async with asyncio.TaskGroup() as actors:
-        executor = actors.create_task(run_executor(loaded.runner, to_executor, inbox))
+        executor = actors.create_task(Executor(loaded.runner, inbox).run(to_executor))
         actors.create_task(run_scheduler(scheduler, inbox, front, to_executor, to_tiers))
         await TierActor(tiers.manager, inbox, front).run(to_tiers)
         executor.cancel()

@@ -3,28 +3,72 @@
 import asyncio
 from concurrent.futures import Future
 
+from engine import messages as m
 from engine.actors.mailbox import Address, Mailbox
-from engine.executor.inputs import Staged
 from engine.executor.runner import Runner
-from engine.messages import StepPlan, StepResult
+from engine.executor.steering import Steerer, Steerers
+from engine.executor.step import Step
 
 
-async def run_executor(
-    runner: Runner, inbox: Mailbox[StepPlan], scheduler: Address[StepResult]
-) -> None:
+class Executor:
     """Launches each plan as it comes, and reports results in the same order."""
-    launched: Mailbox[tuple[Future[float], Staged]] = Mailbox()
-    async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(_report(launched, scheduler))
-        while True:
-            for plan in await inbox.receive():
-                launched.send(runner.launch(plan.chunks))
 
+    def __init__(self, runner: Runner, scheduler: Address[m.StepResult | m.Prepared]) -> None:
+        self._runner = runner
+        self._scheduler = scheduler
+        self._factory = Steerers()
+        self._preparing: dict[int, asyncio.Task[None]] = {}
+        self._steerers: dict[int, Steerer] = {}
+        self._last_report: asyncio.Task[None] | None = None
 
-async def _report(
-    launched: Mailbox[tuple[Future[float], Staged]], scheduler: Address[StepResult]
-) -> None:
-    while True:
-        for done, staged in await launched.receive():
-            seconds = await asyncio.wrap_future(done)
-            scheduler.send(StepResult(*staged.results(), seconds))
+    async def run(self, inbox: Mailbox[m.ToExecutor]) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                for message in await inbox.receive():
+                    match message:
+                        case m.StepPlan(chunks):
+                            step = self._runner.stage(chunks)
+                            parts = await self._launch(step)
+                            self._last_report = tasks.create_task(self._report(step, parts))
+                        case m.Prepare(submit):
+                            self._preparing[submit.request] = tasks.create_task(
+                                self._prepare(submit)
+                            )
+                        case m.Forget(requests):
+                            for request in requests:
+                                self._preparing.pop(request).cancel()
+                                self._steerers.pop(request, None)
+
+    async def _launch(self, step: Step) -> list[Future[float]]:
+        if step.is_plain:
+            return [self._runner.run(step)]
+        # Edits depend on the last step's tokens. They are made while the forward pass runs.
+        forward = self._runner.forward(step)
+        if self._last_report:
+            await self._last_report
+        edits = self._runner.new_edits()
+        for row, chunk in enumerate(step.sampling):
+            if steerer := self._steerers.get(chunk.request):
+                steerer.write(edits, row)
+        return [forward, self._runner.sample(step, edits)]
+
+    async def _report(self, step: Step, parts: list[Future[float]]) -> None:
+        await asyncio.wrap_future(parts[-1])
+        seconds = sum(part.result() for part in parts)
+        sampled, scored = step.results()
+        if self._steerers:
+            for chunk, token in zip(step.sampling, sampled, strict=True):
+                if steerer := self._steerers.get(chunk.request):
+                    steerer.accept(token.token_id)
+        self._scheduler.send(m.StepResult(sampled, scored, seconds))
+
+    async def _prepare(self, submit: m.Submit) -> None:
+        assert submit.recipe.steering
+        try:
+            self._steerers[submit.request] = await self._factory.make(
+                submit, submit.recipe.steering
+            )
+        except Exception as error:
+            self._scheduler.send(m.Prepared(submit.request, f"the grammar did not load: {error}"))
+        else:
+            self._scheduler.send(m.Prepared(submit.request))

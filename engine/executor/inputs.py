@@ -9,6 +9,7 @@ import xxhash
 from torch import Tensor
 
 from engine.executor.device import Device
+from engine.executor.warping import filters_here
 from engine.messages import PENDING, STEPS_IN_FLIGHT, Chunk
 from engine_kernels.ops import Batch, Sampling
 
@@ -60,7 +61,8 @@ class StepBuffers:
         rows, tokens = limits.max_sequences, limits.max_tokens
         sizes = dict.fromkeys(["sampled", "logprobs"], rows)
         sizes |= dict.fromkeys(["fresh", "sources", "positions", "slots"], tokens)
-        sizes |= dict.fromkeys(["query_starts", "lengths", "page_starts", "wanted"], rows + 1)
+        sizes |= dict.fromkeys(["query_starts", "lengths", "page_starts"], rows + 1)
+        sizes["wanted"] = tokens
         sizes |= dict.fromkeys(["temperature", "top_k", "top_p", "uniform"], rows)
         sizes["pages"] = rows * -(-limits.max_model_len // limits.page_size)
         ends = np.cumsum(list(sizes.values())).tolist()
@@ -79,7 +81,7 @@ class StepBuffers:
         for name, values in fields.items():
             target = integers.view(np.float32) if name in _FLOAT_FIELDS else integers
             target[self._starts[name] : self._starts[name] + len(values)] = values
-        sampling = [chunk.request for chunk in chunks if chunk.params]
+        sampling = [chunk.request for chunk in chunks if chunk.samples]
         self._sampled_at = {request: row for row, request in enumerate(sampling)}
         split, end = self._starts["fresh"], self._starts["pages"] + len(fields["pages"])
         return Staged(staging[split:end], staging[:split], len(sampling))
@@ -93,7 +95,7 @@ class StepBuffers:
         staged.down.copy_(self._field("sampled", len(staged.down)), non_blocking=True)
 
     def for_forward(self, shape: Shape) -> tuple[Tensor, Batch, Tensor]:
-        """The tokens, their batch, and the rows whose final state is wanted."""
+        """The tokens, their batch, and the rows wanted: those to sample, then those to score."""
         batch = Batch(
             positions=self._field("positions", shape.tokens),
             slots=self._field("slots", shape.tokens),
@@ -120,6 +122,7 @@ class StepBuffers:
     def _lay_out(self, chunks: list[Chunk], padding: int) -> dict[str, list]:
         fields: dict[str, list] = {name: [] for name in self._starts}
         fresh, pages, size = fields["fresh"], fields["pages"], self._page_size
+        scored: list[int] = []
         for chunk in chunks:
             first, end = self._starts["fresh"] + len(fresh), chunk.start + len(chunk.tokens)
             if chunk.tokens[0] == PENDING:
@@ -133,12 +136,15 @@ class StepBuffers:
             fields["page_starts"].append(len(pages))
             fresh += chunk.tokens
             pages += chunk.pages
-            if params := chunk.params:
+            scored += range(len(fresh) - len(chunk.tokens), len(fresh))[: len(chunk.targets)]
+            if chunk.samples:
+                recipe, filtered = chunk.recipe, filters_here(chunk.recipe)
                 fields["wanted"].append(len(fresh) - 1)
-                fields["temperature"].append(params.temperature)
-                fields["top_k"].append(max(params.top_k, 0))
-                fields["top_p"].append(params.top_p)
-                fields["uniform"].append(uniform(params.seed or 0, end))
+                fields["temperature"].append(recipe.temperature)
+                fields["top_k"].append(0 if filtered else recipe.top_k)
+                fields["top_p"].append(1.0 if filtered else recipe.top_p)
+                fields["uniform"].append(uniform(recipe.seed, end))
+        fields["wanted"] += scored
         fields["query_starts"] += range(len(fresh), len(fresh) + padding + 1)
         fields["sources"] += [self._starts["fresh"] + len(fresh)] * padding
         fields["slots"] += [-1] * padding

@@ -7,10 +7,11 @@ from functools import partial
 from torch import Tensor
 
 from engine.executor.device import Device, Graph, Stream
+from engine.executor.edits import Edits
 from engine.executor.inputs import Limits, Shape, Staged, StepBuffers
-from engine.messages import Chunk
+from engine.executor.step import Step
+from engine.messages import Chunk, Recipe, Steering
 from engine.models.decoder import Decoder
-from engine.params import SamplingParams
 
 
 class Runner:
@@ -27,11 +28,25 @@ class Runner:
         self._graph_sizes: list[int] = []
         compute(partial(self._allocate, page_count)).result()
 
-    def launch(self, chunks: list[Chunk]) -> tuple[Future[float], Staged]:
-        """Queue a step. Its results are in the `Staged` once the future ends."""
+    def stage(self, chunks: list[Chunk]) -> Step:
         shape, graph = self._choose(chunks)
-        staged = self._buffers.stage(chunks, padding=shape.sequences - len(chunks))
-        return self._compute(partial(self._step, staged, shape, graph)), staged
+        return Step(
+            chunks, shape, graph, self._buffers.stage(chunks, shape.sequences - len(chunks))
+        )
+
+    def run(self, step: Step) -> Future[float]:
+        """Queue a plain step, whole."""
+        return self._compute(partial(self._run, step))
+
+    def forward(self, step: Step) -> Future[float]:
+        """Queue any step up to its logits. `sample` must follow before another step does."""
+        return self._compute(partial(self._run_to_logits, step))
+
+    def sample(self, step: Step, edits: Edits) -> Future[float]:
+        return self._compute(partial(self._run_from_logits, step, edits))
+
+    def new_edits(self) -> Edits:
+        return Edits(self._device, self._model.shape.vocab_size)
 
     def capture_graphs(self) -> None:
         self._graph_sizes = self._device.graph_sizes(self._limits.max_sequences)
@@ -43,9 +58,17 @@ class Runner:
         """Run a mixed step of up to this size on page 0, so that every kernel is compiled."""
         pages = [0] * -(-self._limits.max_model_len // self._limits.page_size)
         sequences = max(1, min(self._limits.max_sequences, tokens - 1))
-        for counts in ([1], _split(tokens, sequences, self._limits.max_model_len)):
-            chunks = [Chunk(0, 0, [0] * count, pages, SamplingParams()) for count in counts]
-            self.launch(chunks)[0].result()
+        counts = _split(tokens, sequences, self._limits.max_model_len)
+
+        def stage(recipe: Recipe) -> Step:
+            return self.stage([Chunk(0, 0, [0] * count, pages, recipe, True) for count in counts])
+
+        self.run(stage(Recipe())).result()
+        steered, edits = stage(Recipe(steering=Steering(top_logprobs=1))), self.new_edits()
+        for row in range(sequences):
+            edits.restrict(row, edits.mask_of([0]))
+        for part in (self.forward(steered), self.sample(steered, edits)):
+            part.result()
 
     def _allocate(self, page_count: int) -> None:
         layout = self._model.layout(self._limits.page_size)
@@ -59,7 +82,7 @@ class Runner:
         if max(counts) == 1 and bucket < len(self._graph_sizes):
             size = self._graph_sizes[bucket]
             return Shape.of_decodes(size), self._graphs[size]
-        wanted = max(1, sum(chunk.params is not None for chunk in chunks))
+        wanted = max(1, sum(chunk.samples + len(chunk.targets) for chunk in chunks))
         return Shape(sum(counts), len(counts), counts.count(1), max(counts), wanted), None
 
     def _capture(self, staged: Staged, size: int) -> None:
@@ -67,21 +90,35 @@ class Runner:
         self._buffers.upload(staged, shape)
         self._graphs[size] = self._device.capture(partial(self._forward, shape))
 
-    def _step(self, staged: Staged, shape: Shape, graph: Graph | None) -> None:
-        self._buffers.upload(staged, shape)
+    def _run(self, step: Step) -> None:
+        self._buffers.upload(step.staged, step.shape)
         with self._device.ops.deferred():
-            states = graph() if graph else self._forward(shape)
-            if staged.samples:
-                self._sample(states[: staged.samples])
-        self._buffers.download(staged)
+            self._compute_logits(step)
+            if step.logits is not None:
+                self._device.ops.sample(step.logits, *self._buffers.for_sampling(len(step.logits)))
+        step.logits = None
+        self._buffers.download(step.staged)
+
+    def _run_to_logits(self, step: Step) -> None:
+        self._buffers.upload(step.staged, step.shape)
+        with self._device.ops.deferred():
+            states = self._compute_logits(step)
+        step.score_targets(states[step.staged.samples :], self._model, self._device)
+
+    def _run_from_logits(self, step: Step, edits: Edits) -> None:
+        if step.logits is not None:
+            step.sample(edits, self._device, *self._buffers.for_sampling(len(step.logits)))
+        self._buffers.download(step.staged)
+
+    def _compute_logits(self, step: Step) -> Tensor:
+        """Returns the final state of the wanted rows."""
+        states = step.graph() if step.graph else self._forward(step.shape)
+        if step.staged.samples:
+            step.logits = self._model.logits(states[: step.staged.samples])
+        return states
 
     def _forward(self, shape: Shape) -> Tensor:
         return self._model.forward(*self._buffers.for_forward(shape), self._kv)
-
-    def _sample(self, states: Tensor) -> None:
-        self._device.ops.sample(
-            self._model.logits(states), *self._buffers.for_sampling(len(states))
-        )
 
 
 def _split(tokens: int, sequences: int, longest: int) -> list[int]:

@@ -9,7 +9,7 @@ async def run_scheduler(
     scheduler: Scheduler,
     inbox: Mailbox[m.ToScheduler],
     front: Address[m.Outputs],
-    executor: Address[m.StepPlan],
+    executor: Address[m.ToExecutor],
     tiers: Address[m.ToTiers],
 ) -> None:
     """Runs until the front has gone and the work in flight has ended."""
@@ -22,6 +22,13 @@ async def run_scheduler(
                         front.send(m.Outputs(outputs))
                 case m.Submit():
                     scheduler.submit(message)
+                    if message.recipe.steering:
+                        executor.send(m.Prepare(message))
+                case m.Prepared(request, None):
+                    scheduler.prepared(request)
+                case m.Prepared(request, error):
+                    scheduler.abort(request)
+                    front.send(m.Outputs([m.Output(request, [], error=error)]))
                 case m.Abort(request):
                     scheduler.abort(request)
                 case m.Fetched():
@@ -38,4 +45,6 @@ async def run_scheduler(
                     closed = True
         while plan := scheduler.plan():
             executor.send(plan)
+        if forgotten := scheduler.take_forgotten():
+            executor.send(m.Forget(forgotten))
     tiers.send(m.Closed())

@@ -7,6 +7,7 @@ from engine.actors.mailbox import Address
 from engine.messages import Fetch, Fetched, Prefetch, Reuse, Store, Submit, ToTiers
 from engine.scheduler.history import History
 from engine.scheduler.sequence import Sequence
+from engine.scheduler.waiting import place_in_line
 from engine.scheduler.worth import Appraiser
 from tiers.keys import page_key, salted_key
 from tiers.pages import TIERS, Miss, PageRef, Tier
@@ -45,13 +46,23 @@ class PrefixCache:
         self._compute_seconds_per_page = 0.0
 
     def open(self, submit: Submit) -> Sequence:
-        params, tokens = submit.params, submit.prompt
-        root = salted_key(self._root, params.cache_salt)
+        recipe, tokens, now = submit.recipe, submit.prompt.copy(), self._clock()
+        root = salted_key(self._root, recipe.cache_salt)
         keys = self._extend_keys([], root, tokens, len(tokens) // self.page_size)
-        seen = keys if params.cache_store else []
-        worth = self._appraiser.appraise(seen, params.cache_retention, self._clock())
+        worth = self._appraiser.appraise(
+            keys if recipe.cache_store else [], recipe.cache_retention, now
+        )
+        place = place_in_line(now, recipe.priority)
         return Sequence(
-            submit.request, params, len(tokens), tokens, root, keys, worth, params.cache_store
+            submit.request,
+            recipe,
+            place,
+            len(tokens),
+            tokens,
+            root,
+            keys,
+            worth,
+            recipe.cache_store,
         )
 
     def is_blocked(self, sequence: Sequence) -> bool:
@@ -153,7 +164,7 @@ class PrefixCache:
 
     def _reusable_keys(self, sequence: Sequence) -> list[bytes]:
         """The last token is always computed, because its logits are needed."""
-        count = (len(sequence.tokens) - 1) // self.page_size
+        count = 0 if sequence.scoring else (len(sequence.tokens) - 1) // self.page_size
         return self._extend_keys(sequence.keys, sequence.root, sequence.tokens, count)[:count]
 
     def _extend_keys(

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from itertools import islice
 from operator import attrgetter
 
 from engine.messages import (
@@ -14,8 +15,10 @@ from engine.messages import (
     StepResult,
     Submit,
 )
+from engine.results import Logprob
 from engine.scheduler.prefix_cache import PrefixCache
 from engine.scheduler.sequence import Sequence
+from engine.scheduler.waiting import Waiting
 
 
 class Scheduler:
@@ -23,7 +26,8 @@ class Scheduler:
         self.cache = cache
         self._max_sequences = max_sequences
         self._max_tokens = max_tokens
-        self._waiting: dict[int, Sequence] = {}
+        self._waiting = Waiting()
+        self._forgotten: list[int] = []
         self._newcomers: list[Sequence] = []
         # Oldest first. A finished sequence stays until no step or fetch is using its pages.
         self._admitted: dict[int, Sequence] = {}
@@ -32,17 +36,26 @@ class Scheduler:
         self._busy_seconds = 0.0
 
     def submit(self, submit: Submit) -> None:
-        self._waiting[submit.request] = sequence = self.cache.open(submit)
+        """A steered request waits until it is `prepared`."""
+        sequence = self.cache.open(submit)
+        sequence.preparing = submit.recipe.steering is not None
+        self._waiting.add(sequence)
         self._newcomers.append(sequence)
 
+    def prepared(self, request: int) -> None:
+        if sequence := self._waiting.get(request):
+            sequence.preparing = False
+
     def abort(self, request: int) -> None:
-        self._waiting.pop(request, None)
+        if sequence := self._waiting.get(request):
+            self._waiting.remove(sequence)
+            self._forget(sequence)
         if sequence := self._admitted.get(request):
             sequence.finished = True
             self._retire_if_done(sequence)
 
     def abort_all(self) -> None:
-        for request in [*self._waiting, *self._admitted]:
+        for request in [*(sequence.request for sequence in self._waiting), *self._admitted]:
             self.abort(request)
 
     def fetched(self, result: Fetched) -> None:
@@ -66,7 +79,7 @@ class Scheduler:
             # Steps and stores that end may free pages. Preempt only when none is left to wait for.
             if self._steps or self.cache.stores_in_flight:
                 return None
-            self._preempt_youngest()
+            self._preempt()
         if not shares:
             return None
         step = [(sequence, sequence.take(count)) for sequence, count in shares]
@@ -75,15 +88,17 @@ class Scheduler:
 
     def commit(self, result: StepResult) -> list[Output]:
         """Take in the result of the oldest step in flight."""
-        sampled = zip(result.tokens, result.logprobs, strict=True)
+        sampled, scored = iter(result.sampled), iter(result.scored)
         outputs, computed = [], 0
         for sequence, chunk in self._steps.popleft():
             sequence.steps_in_flight -= 1
             computed += len(chunk.tokens)
-            if chunk.params:
-                token, logprob = next(sampled)
+            if chunk.targets:  # after a preemption, these replace what came before
+                sequence.prompt_logprobs[chunk.start :] = islice(scored, len(chunk.targets))
+            if chunk.samples:
+                token = next(sampled)
                 if not sequence.finished:
-                    outputs.append(self._advance(sequence, token, logprob))
+                    outputs.append(self._advance(sequence, token))
             self.cache.publish(sequence, chunk.start + len(chunk.tokens))
             self._retire_if_done(sequence)
         self.cache.observe_step(computed, result.seconds)
@@ -92,6 +107,11 @@ class Scheduler:
         self._computed += computed
         self._generated += len(outputs)
         return outputs
+
+    def take_forgotten(self) -> list[int]:
+        """The steered requests that have left since the last call."""
+        forgotten, self._forgotten = self._forgotten, []
+        return forgotten
 
     @property
     def idle(self) -> bool:
@@ -113,12 +133,12 @@ class Scheduler:
         )
 
     def _admit(self) -> None:
-        """In order of arrival, passing over those whose prefix someone else is computing."""
+        """In line, passing over those whose prefix someone else is computing."""
         admitted = []
-        for sequence in self._waiting.values():
+        for sequence in self._waiting:
             if len(self._admitted) == self._max_sequences:
                 break
-            if self.cache.is_blocked(sequence):
+            if sequence.preparing or self.cache.is_blocked(sequence):
                 continue
             # A spare page for each running sequence keeps admission from forcing a preemption.
             if self.cache.admit(sequence, spare=len(self._admitted)):
@@ -127,45 +147,58 @@ class Scheduler:
             elif not self.cache.is_blocked(sequence):
                 break
         for sequence in admitted:
-            del self._waiting[sequence.request]
+            self._waiting.remove(sequence)
         for sequence in self._newcomers:
-            if sequence.request in self._waiting:
+            if self._waiting.get(sequence.request):
                 self.cache.prefetch(sequence)
         self._newcomers.clear()
 
     def _share_budget(self) -> list[tuple[Sequence, int]]:
-        """Whoever is owed least goes first, so decoding and short prompts never wait on long ones.
+        """Decoding goes first, then prompts by priority and shortest first.
 
-        So that a long prompt cannot starve, the oldest one is sure of a quarter of the budget.
+        So that no prompt can starve, the oldest one is sure of a quarter of the budget.
         """
         ready = [s for s in self._admitted.values() if not s.finished and s.owed]
         oldest = next((sequence for sequence in ready if sequence.owed > 1), None)
         reserved = min(oldest.owed, self._max_tokens // 4) if oldest else 0
         budget = self._max_tokens - reserved
         shares = []
-        for sequence in sorted(ready, key=attrgetter("owed")):
+        for sequence in sorted(ready, key=_urgency):
             budget += reserved if sequence is oldest else 0
             if count := min(sequence.owed, budget):
                 shares.append((sequence, count))
                 budget -= count
         return sorted(shares, key=lambda share: share[1])
 
-    def _preempt_youngest(self) -> None:
+    def _preempt(self) -> None:
         """Its full pages stay published, so it resumes from whichever tier still has them."""
-        victim = next(s for s in reversed(self._admitted.values()) if not s.fetching)
+        victim = max(
+            (s for s in self._admitted.values() if not s.fetching), key=attrgetter("place")
+        )
         self.cache.release(self._admitted.pop(victim.request))
-        self._waiting = {victim.request: victim} | self._waiting
+        self._waiting.add(victim)
         self._preemptions += 1
 
-    def _advance(self, sequence: Sequence, token: int, logprob: float) -> Output:
-        if not math.isfinite(logprob):
+    def _advance(self, sequence: Sequence, token: Logprob) -> Output:
+        scores, sequence.prompt_logprobs = sequence.prompt_logprobs, []
+        if not all(math.isfinite(entry.logprob) for entry in (token, *scores)):
             sequence.finished, sequence.shared = True, False
-            return Output(sequence.request, [], [], error="the model's logits are not finite")
-        finish = sequence.append(token)
+            return Output(sequence.request, [], error="the model's logits are not finite")
+        finish = sequence.append(token.token_id)
         sequence.finished = finish is not None
         reuse = sequence.reuse if sequence.generated == 1 else None
-        return Output(sequence.request, [token], [logprob], finish, reuse)
+        return Output(sequence.request, [token], finish, reuse, scores)
 
     def _retire_if_done(self, sequence: Sequence) -> None:
         if sequence.finished and not sequence.steps_in_flight and not sequence.fetching:
             self.cache.release(self._admitted.pop(sequence.request))
+            self._forget(sequence)
+
+    def _forget(self, sequence: Sequence) -> None:
+        if sequence.recipe.steering:
+            self._forgotten.append(sequence.request)
+
+
+def _urgency(sequence: Sequence) -> tuple[bool, int, int]:
+    owed = sequence.owed
+    return owed > 1, sequence.recipe.priority, owed

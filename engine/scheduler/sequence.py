@@ -2,16 +2,17 @@
 
 from dataclasses import dataclass, field
 
-from engine.messages import PENDING, Chunk, Reuse
-from engine.params import SamplingParams
-from engine.results import FinishReason
+from engine.messages import PENDING, Chunk, Recipe, Reuse
+from engine.results import FinishReason, Logprob
 from engine.scheduler.worth import Worth
 
 
 @dataclass(slots=True, eq=False)
 class Sequence:
     request: int
-    params: SamplingParams
+    recipe: Recipe
+    place: float
+    """Its place in line. Lower goes first, and is preempted last."""
     prompt_length: int
     tokens: list[int]
     """The prompt, and the output that has been committed."""
@@ -32,11 +33,18 @@ class Sequence:
     steps_in_flight: int = 0
     awaited: int = 0
     """Tokens that steps in flight are sampling."""
+    preparing: bool = False
     fetching: bool = False
     finished: bool = False
     blocked_on: bytes | None = None
     """A page that another sequence was computing when this one last tried for admission."""
     reuse: Reuse | None = None
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+
+    @property
+    def scoring(self) -> bool:
+        """Whether it needs the logits of all its prompt, which no page holds."""
+        return self.recipe.prompt_logprobs is not None and not self.generated
 
     @property
     def generated(self) -> int:
@@ -45,7 +53,7 @@ class Sequence:
     @property
     def owed(self) -> int:
         """Tokens that could be computed now."""
-        if self.fetching or self.generated + self.awaited == self.params.max_tokens:
+        if self.fetching or self.generated + self.awaited == self.recipe.max_tokens:
             return 0
         return len(self.tokens) + self.awaited - self.planned
 
@@ -53,8 +61,9 @@ class Sequence:
         """Plan the next `count` owed tokens."""
         samples = count == self.owed
         tokens = self.tokens[self.planned : self.planned + count] or [PENDING]
-        params = self.params if samples else None
-        chunk = Chunk(self.request, self.planned, tokens, self.pages.copy(), params)
+        targets = self.tokens[self.planned + 1 : self.planned + count + 1] if self.scoring else []
+        pages = self.pages.copy()
+        chunk = Chunk(self.request, self.planned, tokens, pages, self.recipe, samples, targets)
         self.planned += count
         self.steps_in_flight += 1
         self.awaited += samples
@@ -63,6 +72,6 @@ class Sequence:
     def append(self, token: int) -> FinishReason | None:
         self.tokens.append(token)
         self.awaited -= 1
-        if token in self.params.stop_token_ids:
+        if token in self.recipe.end_tokens:
             return "stop"
-        return "length" if self.generated == self.params.max_tokens else None
+        return "length" if self.generated == self.recipe.max_tokens else None

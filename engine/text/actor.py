@@ -4,14 +4,12 @@ from engine import messages as m
 from engine.actors.mailbox import Address, Mailbox
 from engine.errors import EngineError, Overloaded, Unavailable
 from engine.results import Delta
-from engine.text.codec import Codec
 from engine.text.reply import Reply
 
 
 class TokenizerActor:
-    def __init__(self, codec: Codec, core: Address[m.ToCore], max_requests: int) -> None:
+    def __init__(self, core: Address[m.ToCore], max_requests: int) -> None:
         self.alive = True
-        self._codec = codec
         self._core = core
         self._max_requests = max_requests
         self._replies: dict[int, Reply] = {}
@@ -24,8 +22,8 @@ class TokenizerActor:
                     case m.Outputs(outputs):
                         for output in outputs:
                             self._deliver(output)
-                    case m.Call(request, caller):
-                        self._open(request, caller)
+                    case m.Call(request, caller, reply):
+                        self._open(request, caller, reply)
                     case m.Abort(request) if request in self._callers:
                         self._close(request)
                         self._core.send(message)
@@ -36,13 +34,13 @@ class TokenizerActor:
                         for request in list(self._callers):
                             self._close(request).send(_stopped())
 
-    def _open(self, request: m.Submit | m.Question, caller: Address) -> None:
+    def _open(self, request: m.Submit | m.Question, caller: Address, reply: Reply) -> None:
         if not self.alive:
             return caller.send(_stopped())
         if isinstance(request, m.Submit):
             if len(self._replies) >= self._max_requests:
                 return caller.send(Overloaded("the queue is full: try again shortly"))
-            self._replies[request.request] = Reply(self._codec, request)
+            self._replies[request.request] = reply
         self._callers[request.request] = caller
         return self._core.send(request)
 

@@ -1,14 +1,19 @@
 """Prompts to tokens, and tokens to text."""
 
-import inspect
-from collections.abc import Mapping, Sequence
+import itertools
+import re
+from bisect import bisect_left
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import NoReturn
 
 from engine.errors import EngineError, InvalidRequest
 
-Messages = Sequence[Mapping[str, Any]]
+# Byte-level vocabularies write a printable byte as itself, and the others as U+0100 onwards.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
+_BYTE_OF |= {chr(0x100 + i): b for i, b in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -18,7 +23,7 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 class Codec:
-    """A model's tokenizer and chat template. Safe to use from several threads."""
+    """A model's tokenizer. Safe to use from several threads."""
 
     def __init__(self, folder: Path) -> None:
         from transformers import AutoTokenizer
@@ -26,59 +31,78 @@ class Codec:
         if not has_tokenizer(folder):
             raise EngineError(f"{folder} has no tokenizer: name one with the tokenizer setting")
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self._backend = self._tokenizer.backend_tokenizer
+            self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._backend = self.tokenizer.backend_tokenizer
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
             raise EngineError(f"cannot load the tokenizer in {folder}: {cause}") from None
         self._backend.no_truncation()
         self._backend.no_padding()
-        added = self._backend.get_added_tokens_decoder()
+        self.folder: Path | None = folder
+        self._is_byte_level = "ByteLevel" in repr(self._backend.decoder)
+        self._added = added = self._backend.get_added_tokens_decoder()
         self.special_tokens = frozenset(token for token, entry in added.items() if entry.special)
-        self.end_tokens = {self._tokenizer.eos_token_id} - {None}
-        self._bos = self._tokenizer.bos_token_id
+        self.end_tokens = {self.tokenizer.eos_token_id} - {None}
+        self._bos = self.tokenizer.bos_token_id
 
-    def encode(self, text: str) -> list[int]:
-        """With the tokens that the model expects around a prompt, but never two BOS."""
-        (encoding,) = self._backend.encode_batch_fast([text])  # this form releases the GIL
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self.encode_with_offsets(text, add_special_tokens)[0]
+
+    def encode_with_offsets(
+        self, text: str, add_special_tokens: bool = True
+    ) -> tuple[list[int], list[tuple[int, int]]]:
+        """Tokens and their spans in characters. A BOS in the text is never doubled."""
+        # Only the batch form releases the GIL.
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
         tokens = encoding.ids
         doubled = encoding.special_tokens_mask[:2] == [1, 0] and tokens[:2] == [self._bos] * 2
-        return tokens[1:] if doubled else tokens
-
-    def encode_chat(self, messages: Messages) -> list[int]:
-        if not self._tokenizer.chat_template:
-            raise InvalidRequest("this model has no chat template: send a plain prompt", "messages")
-        try:
-            return self._tokenizer.apply_chat_template(
-                list(messages), add_generation_prompt=True, return_dict=False, **self._chat_options
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise InvalidRequest(
-                f"the chat template refused the messages: {error}", "messages"
-            ) from None
+        return tokens[doubled:], encoding.offsets[doubled:]
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._backend.decode(tokens, skip_special_tokens=False)
 
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to a text, which need not be whole characters."""
+        piece = self._backend.id_to_token(token) or ""
+        if token in self._added:
+            return piece.encode()
+        if self._is_byte_level and set(piece) <= _BYTE_OF.keys():
+            return bytes(_BYTE_OF[character] for character in piece)
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return piece.replace("\u2581", " ").encode()
+
+    def token_text(self, token: int) -> str:
+        return self.token_bytes(token).decode(errors="replace")
+
+    def tokens_starting_with(self, prefix: bytes) -> list[int]:
+        pieces = itertools.islice(self._by_bytes, bisect_left(self._by_bytes, (prefix,)), None)
+        return [
+            token for _, token in itertools.takewhile(lambda p: p[0].startswith(prefix), pieces)
+        ]
+
     @cached_property
-    def _chat_options(self) -> dict[str, bool]:
-        """Control tokens typed in a message stay text, where transformers can see to that."""
-        known = inspect.signature(self._tokenizer.apply_chat_template).parameters
-        return dict.fromkeys({"sanitize_control_tokens"} & known.keys(), True)
+    def _by_bytes(self) -> list[tuple[bytes, int]]:
+        tokens = set(range(self._backend.get_vocab_size())) - self.special_tokens
+        return sorted((self.token_bytes(token), token) for token in tokens)
 
 
 class NoCodec(Codec):
     """For random weights with no tokenizer: prompts are token ids, and a token's text is its id."""
 
     def __init__(self) -> None:
+        self.folder = None
         self.special_tokens = frozenset()
         self.end_tokens = set()
 
-    def encode(self, text: str) -> list[int]:
+    def encode_with_offsets(self, text: str, add_special_tokens: bool = True) -> NoReturn:
         raise InvalidRequest("this model has no tokenizer: send token ids", "prompt")
-
-    def encode_chat(self, messages: Messages) -> list[int]:
-        raise InvalidRequest("this model has no tokenizer: send token ids", "messages")
 
     def decode(self, tokens: Sequence[int]) -> str:
         return "".join(f" {token}" for token in tokens)
+
+    def token_bytes(self, token: int) -> bytes:
+        return b" %d" % token
+
+    def tokens_starting_with(self, prefix: bytes) -> NoReturn:
+        raise InvalidRequest("this model has no tokenizer", "token_healing")

@@ -1,5 +1,7 @@
 """Decoding a reply one token at a time."""
 
+from collections.abc import Set
+
 from engine.text.codec import Codec
 
 _UNFINISHED = "\ufffd"
@@ -10,7 +12,9 @@ _LONGEST_WAIT = 16  # a character has four bytes at most, so a longer run of the
 class Detokenizer:
     """A token's text can depend on the one before, so each is decoded behind a little context."""
 
-    def __init__(self, codec: Codec, prompt: list[int]) -> None:
+    def __init__(self, codec: Codec, prompt: list[int], hidden: Set[int] | None = None) -> None:
+        """`hidden` tokens have no text. By default those are the special ones."""
+        self._hidden = codec.special_tokens if hidden is None else hidden
         self._codec = codec
         self._context = [t for t in prompt[-_CONTEXT:] if t not in codec.special_tokens]
         if codec.decode(self._context).endswith(_UNFINISHED):
@@ -18,8 +22,8 @@ class Detokenizer:
         self._held: list[int] = []
 
     def push(self, token: int) -> str:
-        """The text that this token completes. Special tokens have none."""
-        if token in self._codec.special_tokens:
+        """The text that this token completes."""
+        if token in self._hidden:
             return ""
         self._held.append(token)
         text = self._text_of(self._held)

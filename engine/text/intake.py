@@ -1,94 +1,134 @@
 """Checking a request and settling its every value, so that nothing in it can hurt the core."""
 
 import secrets
-from collections.abc import Mapping, Sequence
-from numbers import Integral
-from pathlib import Path
+from collections.abc import Collection
+from typing import Any
 
 import msgspec
 
 from engine.errors import InvalidRequest
-from engine.messages import Ready, Submit
-from engine.models.files import read_json
+from engine.messages import Ready, Recipe, Steering
 from engine.params import SamplingParams
-from engine.text.codec import Codec, Messages
-from engine.validation import checked
-
-Prompt = str | Sequence[int] | Messages
-
-
-def configured_end_tokens(folder: Path) -> set[int]:
-    tokens: list[object] = []
-    for name in ("config.json", "generation_config.json"):
-        named = read_json(folder / name, required=False).get("eos_token_id")
-        tokens.extend(named if isinstance(named, list) else [named])
-    return {token for token in tokens if isinstance(token, int) and token >= 0}
+from engine.text.chat.template import ChatTemplate
+from engine.text.codec import Codec
+from engine.text.defaults import Defaults
+from engine.text.detokenizer import Detokenizer
+from engine.text.job import Job
+from engine.text.prompts import Prompt, tokenize, truncate
+from engine.validation import check_unicode, checked
 
 
 class Intake:
-    def __init__(self, codec: Codec, end_tokens: set[int], core: Ready) -> None:
+    def __init__(
+        self, codec: Codec, template: ChatTemplate | None, defaults: Defaults, core: Ready
+    ) -> None:
+        self.template = template
+        self.end_tokens = {t for t in defaults.end_tokens | codec.end_tokens if t < core.vocab_size}
         self._codec = codec
-        self._end_tokens = end_tokens | codec.end_tokens
+        self._sampling = defaults.sampling
         self._core = core
 
-    def prepare(self, request: int, prompt: Prompt, params: SamplingParams) -> Submit:
-        _check_unicode(params, "stop or cache_salt")
-        params = checked(params, SamplingParams)
-        tokens = self._tokenize(prompt)
-        self._check_ids(tokens, "prompt")
-        self._check_ids(params.stop_token_ids, "stop_token_ids")
-        room = self._room_after(tokens)
-        ends = {*params.stop_token_ids, *(() if params.ignore_eos else self._end_tokens)}
-        settled = msgspec.structs.replace(
-            params,
-            max_tokens=min(params.max_tokens or room, room),
-            seed=(secrets.randbits(63) if params.seed is None else params.seed) % 2**63,
-            stop=[params.stop] if isinstance(params.stop, str) else params.stop,
-            stop_token_ids=sorted(ends),
+    def prepare(self, prompt: Prompt, params: SamplingParams) -> Job:
+        """The job, complete but for its grammar."""
+        params = self._settle(params)
+        tokens, chat = tokenize(prompt, params, self._codec, self.template)
+        self.check_ids(tokens, "prompt")
+        limit = min(self._core.max_model_len, self._core.device_cache_tokens)
+        tokens = truncate(tokens, params, limit)
+        self._check_length(tokens, room=params.max_tokens != 0)
+        room = limit - len(tokens)
+
+        constrained = bool(chat.structured if chat else params.structured_outputs)
+        if constrained:
+            _refuse(params, "structured outputs or tools", "token_healing", "first_token_ids")
+        if params.structured_outputs:  # these would end a reply half-formed
+            _refuse(params, "structured outputs", "stop", "stop_token_ids")
+        first_tokens, healed = list(params.first_token_ids), None
+        if params.token_healing and (completions := self._completions_of_last(tokens)):
+            _refuse(params, "token_healing", "first_token_ids", "prompt_logprobs")
+            first_tokens, tokens, healed = completions, tokens[:-1], tokens[-1:]
+
+        ends = self.end_tokens if constrained or not params.ignore_eos else set()
+        recipe = Recipe(
+            max_tokens=max(1, min(room if params.max_tokens is None else params.max_tokens, room)),
+            end_tokens=sorted({*ends, *params.stop_token_ids}),
+            top_k=max(params.top_k or 0, 0),
+            steering=_steering(params, first_tokens, constrained),
+            cache_retention=list(params.cache_retention),
+            **_fields(
+                params, "seed temperature top_p prompt_logprobs priority cache_salt cache_store"
+            ),
         )
-        return Submit(request, tokens, settled)
+        return Job(tokens, params, recipe, chat, healed)
 
-    def _tokenize(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
-            raise InvalidRequest("a prompt is text, a list of token ids or of messages", "prompt")
-        if not prompt:
-            raise InvalidRequest("the prompt is empty", "prompt")
-        if isinstance(prompt, str):
-            _check_unicode(prompt, "prompt")
-            return self._codec.encode(prompt)
-        if messages := [item for item in prompt if isinstance(item, Mapping)]:
-            _check_unicode(messages, "messages")
-        if len(messages) == len(prompt):
-            return self._codec.encode_chat(messages)
-        tokens = [int(item) for item in prompt if isinstance(item, int | Integral)]
-        if len(tokens) < len(prompt):
-            raise InvalidRequest("a list must hold only token ids, or only messages", "prompt")
-        return tokens
-
-    def _check_ids(self, tokens: Sequence[int], param: str) -> None:
+    def check_ids(self, tokens: Collection[int], param: str) -> None:
         size = self._core.vocab_size
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < size:
                 message = f"{param}: token id {token} is outside the vocabulary of {size}"
                 raise InvalidRequest(message, param)
 
-    def _room_after(self, tokens: list[int]) -> int:
+    def _settle(self, params: SamplingParams) -> SamplingParams:
+        for name in ("stop", "cache_salt"):
+            check_unicode(getattr(params, name), name)
+        params = checked(params, SamplingParams)
+        for name in ("stop_token_ids", "first_token_ids", "logit_bias"):
+            self.check_ids(getattr(params, name), name)
+        if params.max_tokens is not None and params.min_tokens > params.max_tokens:
+            raise InvalidRequest("min_tokens is more than max_tokens", "min_tokens")
+        return msgspec.structs.replace(
+            params,
+            seed=(secrets.randbits(63) if params.seed is None else params.seed) % 2**64,
+            stop=[params.stop] if isinstance(params.stop, str) else params.stop,
+            **{name: v for name, v in self._sampling.items() if getattr(params, name) is None},
+        )
+
+    def _check_length(self, tokens: list[int], room: bool) -> None:
         if not tokens:
-            raise InvalidRequest("the prompt is empty once tokenized", "prompt")
+            raise InvalidRequest("the prompt is empty", "prompt")
         context, pool = self._core.max_model_len, self._core.device_cache_tokens
         for limit, what in ((context, "the model's context"), (pool, "the device's page pool")):
-            if len(tokens) >= limit:
+            if len(tokens) + room > limit:
                 raise InvalidRequest(
                     f"the prompt is too long: it has {len(tokens)} tokens, "
                     f"and {what} holds {limit}, the reply included",
                     "prompt",
                     "context_length_exceeded",
                 )
-        return min(context, pool) - len(tokens)
+
+    def _completions_of_last(self, tokens: list[int]) -> list[int]:
+        """None, if the last token is the only one, a special one, or part of a character."""
+        text = Detokenizer(self._codec, tokens[:-1]).push(tokens[-1])
+        if len(tokens) == 1 or not text or "\ufffd" in self._codec.token_text(tokens[-1]):
+            return []
+        completions = self._codec.tokens_starting_with(self._codec.token_bytes(tokens[-1]))
+        return [token for token in completions if token < self._core.vocab_size]
 
 
-def _check_unicode(value: object, param: str) -> None:
-    try:
-        msgspec.json.encode(value, enc_hook=str)
-    except UnicodeEncodeError:
-        raise InvalidRequest(f"{param}: the text has a lone surrogate", param) from None
+def _steering(
+    params: SamplingParams, first_tokens: list[int], constrained: bool
+) -> Steering | None:
+    steering = Steering(
+        logit_bias=dict(params.logit_bias),
+        first_tokens=first_tokens,
+        **_fields(params, "repetition_penalty presence_penalty frequency_penalty"),
+        **_fields(params, "min_tokens min_p typical_p"),
+    )
+    plain = steering == Steering() and not constrained
+    # The sampler's own logprob will do, if the logits were untouched and nothing more is wanted.
+    if params.logprobs is None or (
+        plain and (params.logprobs, params.logprobs_mode) == (0, "raw_logprobs")
+    ):
+        return None if plain else steering
+    steering.top_logprobs, steering.logprobs_mode = params.logprobs, params.logprobs_mode
+    return steering
+
+
+def _fields(params: SamplingParams, names: str) -> dict[str, Any]:
+    return {name: getattr(params, name) for name in names.split()}
+
+
+def _refuse(params: SamplingParams, beside: str, *names: str) -> None:
+    for name in names:
+        if getattr(params, name) not in (getattr(SamplingParams(), name), []):
+            raise InvalidRequest(f"{name} cannot be used together with {beside}", name)

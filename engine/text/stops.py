@@ -6,9 +6,10 @@ from collections.abc import Sequence
 class StopFilter:
     """The stop that ends first wins, so the result does not depend on how the text was cut."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self.stopped = False
+    def __init__(self, stops: Sequence[str], include_stop: bool = False) -> None:
+        self.stopped_at: str | None = None
         self._stops = stops
+        self._include_stop = include_stop
         self._held = ""
 
     def push(self, text: str) -> str:
@@ -16,8 +17,9 @@ class StopFilter:
         text = self._held + text
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.stopped_at, self._held = text[start:end], ""
+            return text[: end if self._include_stop else start]
         safe = min((_start_of_partial(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]

@@ -1,106 +1,151 @@
 """Deltas in OpenAI's shapes."""
 
-import time
-import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
-from engine.results import Delta, Usage
+from engine import Delta, Logprob, ToolCall
 from engine.text.codec import Codec
+from engine.text.job import Job
+from server.openai.requests import CompletionRequest, Request
 
 Json = dict[str, Any]
 
 
-class Format(ABC):
-    """Writes one reply, whole or in chunks."""
+class Choice(ABC):
+    """Writes one choice: whole, or one piece after another."""
 
     id_prefix: str
     whole_object: str
     chunk_object: str
 
-    def __init__(self, model: str, codec: Codec, logprobs: bool) -> None:
+    def __init__(self, request: Request, job: Job, codec: Codec, index: int) -> None:
+        self._request = request
+        self._job = job
         self._codec = codec
-        self._logprobs = logprobs
-        identifier = f"{self.id_prefix}-{uuid.uuid4().hex}"
-        self._head = {"id": identifier, "created": int(time.time()), "model": model}
+        self._index = index
+        self._first = True
 
-    def whole(self, delta: Delta) -> Json:
-        choices = [self._choice(delta, streamed=False)]
-        return self._head | {
-            "object": self.whole_object,
-            "choices": choices,
-            "usage": usage(delta.usage),
+    def write(self, delta: Delta) -> Json:
+        choice = {
+            "index": self._index,
+            **self._content(delta),
+            "finish_reason": delta.finish_reason,
         }
-
-    def chunk(self, delta: Delta) -> Json:
-        choices = [self._choice(delta, streamed=True)]
-        return self._head | {"object": self.chunk_object, "choices": choices}
-
-    def usage_chunk(self, delta: Delta) -> Json:
-        return self._head | {
-            "object": self.chunk_object,
-            "choices": [],
-            "usage": usage(delta.usage),
-        }
-
-    def _choice(self, delta: Delta, streamed: bool) -> Json:
-        logprobs = self._logprobs_of(delta) if self._logprobs else None
-        rest = {"logprobs": logprobs, "finish_reason": delta.finish_reason}
-        return {"index": 0} | self._content(delta, streamed) | rest
+        if self._request.return_token_ids:
+            choice["token_ids"] = delta.token_ids
+            choice["prompt_token_ids"] = self._job.prompt if self._first else None
+        if self._request.prompt_logprobs is not None and self._first:
+            choice["prompt_logprobs"] = [None, *map(self._by_id, delta.prompt_logprobs)]
+        self._first = False
+        return choice
 
     @abstractmethod
-    def _content(self, delta: Delta, streamed: bool) -> Json: ...
+    def _content(self, delta: Delta) -> Json: ...
 
-    @abstractmethod
-    def _logprobs_of(self, delta: Delta) -> Json: ...
+    def _by_id(self, entry: Logprob) -> Json:
+        """vLLM's shape."""
+        return {
+            str(token): {"logprob": logprob, "decoded_token": self._codec.token_text(token)}
+            for token, logprob in [(entry.token_id, entry.logprob), *entry.top]
+        }
 
 
-class CompletionFormat(Format):
+class CompletionChoice(Choice):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
+    _request: CompletionRequest
+    _offset = 0
 
-    def _content(self, delta: Delta, streamed: bool) -> Json:
-        return {"text": delta.text}
+    def _content(self, delta: Delta) -> Json:
+        echoed = (
+            self._job.prompt + (self._job.healed or [])
+            if self._request.echo and self._first
+            else []
+        )
+        text = self._codec.decode(self._shown(echoed)) + delta.text if echoed else delta.text
+        if self._request.top_count is None:
+            return {"text": text, "logprobs": None}
+        # Nothing comes before the prompt's first token, so it has no logprob.
+        entries = [None, *delta.prompt_logprobs, *delta.logprobs] if echoed else [*delta.logprobs]
+        tokens = echoed + delta.token_ids
+        logprobs = {
+            "tokens": [self._codec.token_text(token) for token in tokens],
+            "token_logprobs": [entry and entry.logprob for entry in entries],
+            "top_logprobs": [entry and self._by_text(entry) for entry in entries],
+            "text_offset": [self._advance(token) for token in tokens],
+        }
+        return {"text": text, "logprobs": logprobs}
 
-    def _logprobs_of(self, delta: Delta) -> Json:
-        tokens = [self._codec.decode([token]) for token in delta.token_ids]
-        return {"tokens": tokens, "token_logprobs": delta.logprobs}
+    def _shown(self, tokens: list[int]) -> list[int]:
+        hidden = self._codec.special_tokens if self._request.skip_special_tokens else ()
+        return [token for token in tokens if token not in hidden]
+
+    def _advance(self, token: int) -> int:
+        """Where a token starts in the text. A character counts where its first byte is."""
+        offset = self._offset
+        if self._shown([token]):
+            self._offset += sum(byte & 0xC0 != 0x80 for byte in self._codec.token_bytes(token))
+        return offset
+
+    def _by_text(self, entry: Logprob) -> dict[str, float]:
+        """The alternatives and the token itself. Of tokens that read alike, the likeliest."""
+        found: dict[str, float] = {}
+        for token, logprob in [*entry.top, (entry.token_id, entry.logprob)]:
+            found.setdefault(self._codec.token_text(token), logprob)
+        return found
 
 
-class ChatFormat(Format):
+class ChatChoice(Choice):
     id_prefix = "chatcmpl"
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
-    _started = False
 
-    def _content(self, delta: Delta, streamed: bool) -> Json:
-        role = {} if self._started else {"role": "assistant"}
-        self._started = True
-        return {"delta" if streamed else "message": role | {"content": delta.text}}
-
-    def _logprobs_of(self, delta: Delta) -> Json:
-        return {
-            "content": [
-                {
-                    "token": self._codec.decode([token]),
-                    "logprob": logprob,
-                    "bytes": None,
-                    "top_logprobs": [],
-                }
-                for token, logprob in zip(delta.token_ids, delta.logprobs, strict=True)
-            ]
-        }
+    def _content(self, delta: Delta) -> Json:
+        streamed = self._request.stream
+        message: Json = {"role": "assistant"} if self._first else {}
+        message["content"] = None if delta.tool_calls and not delta.text else delta.text
+        if delta.reasoning:  # clients look under one name or the other
+            message["reasoning"] = message["reasoning_content"] = delta.reasoning
+        if delta.tool_calls:
+            message["tool_calls"] = [_call(call, streamed) for call in delta.tool_calls]
+        logprobs = None
+        if self._request.top_count is not None:
+            logprobs = {"content": [chat_logprob(self._codec, entry) for entry in delta.logprobs]}
+        return {"delta" if streamed else "message": message, "logprobs": logprobs}
 
 
-def usage(counts: Usage | None) -> Json | None:
-    if counts is None:
-        return None
+def chat_logprob(codec: Codec, entry: Logprob) -> Json:
+    def describe(token: int, logprob: float) -> Json:
+        data = codec.token_bytes(token)
+        return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
+
+    top = [describe(*alternative) for alternative in entry.top]
+    return describe(entry.token_id, entry.logprob) | {"top_logprobs": top}
+
+
+def _call(call: ToolCall, streamed: bool) -> Json:
+    place = {"index": call.index} if streamed else {}
+    if call.id is None:
+        return place | {"function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return place | {"id": call.id, "type": "function", "function": function}
+
+
+def usage(choices: Sequence[Delta], per_prompt: int = 1) -> Json:
+    """From each choice's last delta, in order. A prompt counts once, with its first choice."""
+    counts = [choice.usage for choice in choices if choice.usage]
+    prompts = counts[::per_prompt]
+    prompt_tokens = sum(count.prompt_tokens for count in prompts)
+    completion_tokens = sum(count.completion_tokens for count in counts)
+    tiers = prompts[0].cached_tokens_by_tier
+    by_tier = {tier: sum(count.cached_tokens_by_tier[tier] for count in prompts) for tier in tiers}
     return {
-        "prompt_tokens": counts.prompt_tokens,
-        "completion_tokens": counts.completion_tokens,
-        "total_tokens": counts.prompt_tokens + counts.completion_tokens,
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
         "prompt_tokens_details": {
-            "cached_tokens": counts.cached_tokens,
-            "cached_tokens_by_tier": counts.cached_tokens_by_tier,
-            "cache_miss_reason": counts.cache_miss_reason,
+            "cached_tokens": sum(by_tier.values()),
+            "cached_tokens_by_tier": by_tier,
+            "cache_miss_reason": next(filter(None, (c.cache_miss_reason for c in prompts)), None),
         },
     }

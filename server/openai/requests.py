@@ -5,15 +5,41 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from engine.errors import InvalidRequest
-from engine.params import SamplingParams
-from engine.text.intake import Prompt
+from engine import Chat, InvalidRequest, SamplingParams, StructuredOutputs
+from engine.params import TopCount
+from engine.text.prompts import Prompt
 
-Zero = Annotated[float, Meta(ge=0, le=0)]
+MAX_CHOICES = 1024
+"""In one request, over all its prompts."""
 
 
 class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
     include_usage: bool | None = None
+    include_obfuscation: Literal[False] | None = None
+
+
+class ResponseFormat(msgspec.Struct, forbid_unknown_fields=True):
+    """OpenAI's forms, and TGI's, which put the schema or pattern in `value`."""
+
+    type: Literal["text", "json_object", "json_schema", "json", "regex"]
+    json_schema: dict[str, Any] | None = None
+    value: dict[str, Any] | str | None = None
+
+    def structured(self) -> StructuredOutputs | None:
+        given = self.value if self.json_schema is None else self.json_schema
+        match self.type, given:
+            case "text", None:
+                return None
+            case "json_object", None:
+                return StructuredOutputs(json_object=True)
+            case "json_schema", {"schema": dict() | bool() as schema}:
+                return StructuredOutputs(json=schema)
+            case "json_object" | "json", dict() | str() as schema:
+                return StructuredOutputs(json=schema)
+            case "regex", str() as pattern:
+                return StructuredOutputs(regex=pattern)
+        message = f"response_format: type {self.type!r} does not go with what else it holds"
+        raise InvalidRequest(message, "response_format")
 
 
 class Request(SamplingParams, frozen=True, kw_only=True):
@@ -22,60 +48,100 @@ class Request(SamplingParams, frozen=True, kw_only=True):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
+    best_of: Annotated[int, Meta(ge=1, le=128)] | None = None
+    response_format: ResponseFormat | None = None
+    return_token_ids: bool = False
+    # These describe the caller, and change no reply.
     user: str | None = None
-    # Accepted only where they change nothing.
-    n: Literal[1] = 1
-    presence_penalty: Zero = 0
-    frequency_penalty: Zero = 0
+    metadata: dict[str, Any] | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    service_tier: str | None = None
+    store: Literal[False] = False
+
+    @property
+    def top_count(self) -> int | None:
+        """How many alternatives to show for each token, or None for no logprobs."""
+        return self.logprobs
+
+    @property
+    def chooses(self) -> bool:
+        """Whether more choices are made than returned."""
+        return (self.best_of or self.n) > self.n
+
+    def prompts(self) -> list[Prompt]:
+        raise NotImplementedError
 
     def params(self) -> SamplingParams:
-        return SamplingParams(**{n: getattr(self, n) for n in SamplingParams.__struct_fields__})
+        if (self.best_of or self.n) < self.n or (self.chooses and self.stream):
+            raise InvalidRequest(
+                "best_of must be at least n, and equal to it in a stream", "best_of"
+            )
+        structured = self.response_format.structured() if self.response_format else None
+        if structured and self.structured_outputs:
+            raise InvalidRequest(
+                "give response_format or structured_outputs, not both", "response_format"
+            )
+        fields = {name: getattr(self, name) for name in SamplingParams.__struct_fields__}
+        fields["n"] = self.best_of or self.n
+        fields["logprobs"] = (self.top_count or 0) if self.chooses else self.top_count
+        fields["structured_outputs"] = structured or self.structured_outputs
+        return SamplingParams(**fields)
 
 
 class CompletionRequest(Request, frozen=True, kw_only=True):
-    prompt: str | list[int]
-    max_tokens: Annotated[int, Meta(ge=1)] | None = 16
-    logprobs: Annotated[int, Meta(ge=0, le=1)] | None = None
+    prompt: str | list[int | str | list[int]]
+    max_tokens: Annotated[int, Meta(ge=0)] | None = 16
     echo: bool = False
+    suffix: Literal[""] = ""
 
-    def engine_prompt(self) -> Prompt:
-        if self.echo:
-            raise InvalidRequest("echo is not supported", "echo")
-        return self.prompt
+    def prompts(self) -> list[Prompt]:
+        if isinstance(self.prompt, str):
+            return [self.prompt]
+        tokens = [item for item in self.prompt if isinstance(item, int)]
+        if len(tokens) == len(self.prompt):
+            return [tokens]
+        if tokens:
+            raise InvalidRequest("prompt: a list holds token ids or prompts, not both", "prompt")
+        if len(self.prompt) * (self.best_of or self.n) > MAX_CHOICES:
+            raise InvalidRequest(f"prompt: a request makes {MAX_CHOICES} choices at most", "prompt")
+        return [item for item in self.prompt if not isinstance(item, int)]
 
-    @property
-    def wants_logprobs(self) -> bool:
-        return self.logprobs is not None
-
-
-class TextPart(msgspec.Struct):
-    type: Literal["text"]
-    text: str
-
-
-class Message(msgspec.Struct):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
-
-    def for_template(self) -> dict[str, Any]:
-        content = self.content
-        text = content if isinstance(content, str) else "\n".join(part.text for part in content)
-        return {"role": "system" if self.role == "developer" else self.role, "content": text}
+    def params(self) -> SamplingParams:
+        if self.echo and self.logprobs is not None:
+            return msgspec.structs.replace(super().params(), prompt_logprobs=self.logprobs)
+        return super().params()
 
 
 class ChatRequest(Request, frozen=True, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1)]
-    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] = msgspec.field(default_factory=list)
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    tool_prompt: str | None = None
+    chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    reasoning_effort: str | None = None
+    max_completion_tokens: Annotated[int, Meta(ge=0)] | None = None
     logprobs: bool = False
-    top_logprobs: Literal[0] = 0
-
-    def engine_prompt(self) -> Prompt:
-        return [message.for_template() for message in self.messages]
-
-    def params(self) -> SamplingParams:
-        limit = self.max_completion_tokens or self.max_tokens
-        return msgspec.structs.replace(super().params(), max_tokens=limit)
+    top_logprobs: TopCount = 0
+    modalities: list[Literal["text"]] | None = None
 
     @property
-    def wants_logprobs(self) -> bool:
-        return self.logprobs
+    def top_count(self) -> int | None:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequest("top_logprobs needs logprobs to be true", "top_logprobs")
+        return self.top_logprobs if self.logprobs else None
+
+    def prompts(self) -> list[Prompt]:
+        fields = {name: getattr(self, name) for name in Chat.__struct_fields__}
+        if effort := self.reasoning_effort:
+            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+            fields["chat_template_kwargs"] = variables | self.chat_template_kwargs
+        return [Chat(**fields)]
+
+    def params(self) -> SamplingParams:
+        if self.max_completion_tokens is None:
+            return super().params()
+        return msgspec.structs.replace(super().params(), max_tokens=self.max_completion_tokens)

@@ -5,12 +5,10 @@ import time
 
 from aiohttp import web
 
-from engine.errors import EngineError
 from engine.front import Front
-from engine.messages import Submit
-from server.openai.errors import UnknownModel, error_body, status_of
-from server.openai.replies import ChatFormat, CompletionFormat, Format
-from server.openai.requests import ChatRequest, CompletionRequest
+from server.openai.errors import error_body, status_of
+from server.openai.exchange import Exchange, check_model
+from server.openai.requests import ChatRequest, CompletionRequest, Request
 from server.wire import EventStream, json_response, read_body
 
 
@@ -29,17 +27,16 @@ class OpenAI:
         ]
 
     async def chat(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, await read_body(request, ChatRequest), ChatFormat)
+        return await self._answer(request, await read_body(request, ChatRequest))
 
     async def completions(self, request: web.Request) -> web.StreamResponse:
-        body = await read_body(request, CompletionRequest)
-        return await self._answer(request, body, CompletionFormat)
+        return await self._answer(request, await read_body(request, CompletionRequest))
 
     async def models(self, request: web.Request) -> web.Response:
         return json_response({"object": "list", "data": [self._card()]})
 
     async def model(self, request: web.Request) -> web.Response:
-        self._check_model(request.match_info["name"])
+        check_model(request.match_info["name"], self._model)
         return json_response(self._card())
 
     def _card(self) -> dict[str, object]:
@@ -48,39 +45,15 @@ class OpenAI:
             "object": "model",
             "created": self._created,
             "owned_by": "kvtier",
-            "max_model_len": self._front.max_model_len,
+            "max_model_len": self._front.core.max_model_len,
         }
 
-    def _check_model(self, name: str | None) -> None:
-        if name not in (None, self._model):
-            message = f"the model {name!r} does not exist: this server has {self._model!r}"
-            raise UnknownModel(message, "model", "model_not_found")
-
-    async def _answer(
-        self, request: web.Request, body: ChatRequest | CompletionRequest, kind: type[Format]
-    ) -> web.StreamResponse:
-        self._check_model(body.model)
-        submit = await self._front.prepare(body.engine_prompt(), body.params())
-        form = kind(self._model, self._front.codec, body.wants_logprobs)
+    async def _answer(self, request: web.Request, body: Request) -> web.StreamResponse:
+        exchange = await Exchange.prepare(self._front, self._model, body)
         if not body.stream:
-            return json_response(form.whole(await self._front.generate(submit)))
+            return json_response(await exchange.whole())
         events = EventStream(request)
-        with_usage = bool(body.stream_options and body.stream_options.include_usage)
         with contextlib.suppress(ConnectionResetError):
-            await self._stream(events, submit, form, with_usage)
+            await events.relay(exchange.chunks(), lambda e: error_body(status_of(e), str(e), e))
+            await events.send_raw(b"[DONE]")
         return events.response
-
-    async def _stream(
-        self, events: EventStream, submit: Submit, form: Format, with_usage: bool
-    ) -> None:
-        try:
-            async with contextlib.aclosing(self._front.stream(submit)) as deltas:
-                async for delta in deltas:
-                    await events.send(form.chunk(delta))
-            if with_usage:
-                await events.send(form.usage_chunk(delta))
-        except EngineError as error:
-            if not events.response.prepared:
-                raise
-            await events.send(error_body(status_of(error), str(error), error))
-        await events.send_raw(b"[DONE]")

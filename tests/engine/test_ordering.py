@@ -48,7 +48,7 @@ def workload(dice):
         )
         for index in range(40)
         for options in [
-            {"max_tokens": dice.randrange(1, 40), "stop_token_ids": range(dice.randrange(20))}
+            {"max_tokens": dice.randrange(1, 40), "end_tokens": range(dice.randrange(20))}
         ]
     ]
 

@@ -1,8 +1,9 @@
 """The scheduler alone, with a stand-in for the executor that always samples token 7."""
 
 import math
+import time
 
-from engine import SamplingParams
+from engine import Logprob
 from engine import messages as m
 from engine.scheduler.prefix_cache import PrefixCache
 from engine.scheduler.scheduler import Scheduler
@@ -13,19 +14,19 @@ class Sent(list):
     send = list.append
 
 
-def make(pages=64, sequences=8, budget=32, **lower):
+def make(pages=64, sequences=8, budget=32, clock=time.time, **lower):
     sent = Sent()
-    cache = PrefixCache(b"root", 16, 1, {"device": pages, **lower}, sent)
+    cache = PrefixCache(b"root", 16, 1, {"device": pages, **lower}, sent, clock)
     return Scheduler(cache, sequences, budget), sent
 
 
 def submit(scheduler, request, tokens, max_tokens=100, **params):
-    scheduler.submit(m.Submit(request, tokens, SamplingParams(max_tokens=max_tokens, **params)))
+    scheduler.submit(m.Submit(request, tokens, m.Recipe(max_tokens=max_tokens, **params)))
 
 
 def commit(scheduler, plan, logprob=-1.0):
-    count = sum(chunk.params is not None for chunk in plan.chunks)
-    return scheduler.commit(m.StepResult([7] * count, [logprob] * count, 0.01))
+    count = sum(chunk.samples for chunk in plan.chunks)
+    return scheduler.commit(m.StepResult([Logprob(7, logprob)] * count, [], 0.01))
 
 
 def step(scheduler):
@@ -71,7 +72,7 @@ def test_no_step_is_planned_beyond_max_tokens():
 
 def test_a_stop_that_comes_a_step_late_keeps_its_pages_until_that_step_ends():
     scheduler, _ = make()
-    submit(scheduler, 0, prompt(4), stop_token_ids=[7])
+    submit(scheduler, 0, prompt(4), end_tokens=[7])
     first, second = scheduler.plan(), scheduler.plan()
     assert [output.finish for output in commit(scheduler, first)] == ["stop"]
     assert held(scheduler) == 1
@@ -125,7 +126,28 @@ def test_logits_that_are_not_finite_fail_only_their_request():
     submit(scheduler, 0, prompt(4))
     submit(scheduler, 1, prompt(5))
     scheduler.plan()
-    broken, sound = scheduler.commit(m.StepResult([0, 7], [math.nan, -1.0], 0.01))
+    broken, sound = scheduler.commit(
+        m.StepResult([Logprob(0, math.nan), Logprob(7, -1.0)], [], 0.01)
+    )
     assert "not finite" in broken.error
-    assert sound.tokens == [7]
+    assert sound.tokens == [Logprob(7, -1.0)]
     assert step(scheduler) == {1: 1}
+
+
+def test_priority_is_a_head_start_that_waiting_makes_up_for():
+    now = [0.0]
+    scheduler, _ = make(sequences=1, clock=lambda: now[0])
+    for request, (now[0], priority) in enumerate([(0, 0), (1, 5), (2, -1), (600, -(10**6))]):
+        submit(scheduler, request, prompt(4), max_tokens=1, priority=priority)
+    assert [next(iter(step(scheduler))) for _ in range(4)] == [2, 0, 3, 1]
+
+
+def test_a_steered_request_waits_to_be_prepared_and_is_forgotten_when_it_leaves():
+    scheduler, _ = make()
+    for request in (0, 1):
+        submit(scheduler, request, prompt(4), max_tokens=1, steering=m.Steering())
+    assert scheduler.plan() is None
+    scheduler.prepared(1)
+    assert step(scheduler) == {1: 4}
+    scheduler.abort(0)
+    assert scheduler.take_forgotten() == [1, 0]

@@ -13,7 +13,7 @@ from concurrent.futures import Future
 import pytest
 import torch
 
-from engine import Retention, SamplingParams
+from engine import Logprob, Retention
 from engine import messages as m
 from engine.actors.mailbox import Mailbox
 from engine.actors.tier_actor import TierActor
@@ -64,9 +64,10 @@ class Machine:
     def submit(self):
         dice = self.dice
         tokens = dice.choice(self.documents)[: dice.randrange(1, 120)]
-        params = SamplingParams(
+        params = m.Recipe(
+            priority=dice.randint(-1, 1),
             max_tokens=dice.randrange(1, 70),
-            stop_token_ids=dice.choice([[], [0]]),
+            end_tokens=dice.choice([[], [0]]),
             cache_salt=dice.choice([None, None, "other"]),
             cache_store=dice.random() < 0.9,
             cache_retention=[Retention(priority=dice.randint(1, 3))] * (dice.random() < 0.2),
@@ -101,11 +102,11 @@ class Machine:
             expected = states(salt, tokens[:end])
             assert self.slots[where[: chunk.start]].tolist() == expected[: chunk.start]
             self.slots[where[chunk.start :]] = expected[chunk.start :]
-            if chunk.params:
+            if chunk.samples:
                 assert end == len(tokens)
                 tokens.append(expected[-1] % 40)
-                sampled.append(tokens[-1])
-        self.results.append(m.StepResult(sampled, [-1.0] * len(sampled), 1.0))
+                sampled.append(Logprob(tokens[-1], -1.0))
+        self.results.append(m.StepResult(sampled, [], 1.0))
 
     def commit(self):
         for output in self.scheduler.commit(self.results.popleft()) if self.results else []:

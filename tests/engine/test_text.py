@@ -7,14 +7,18 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
-from engine import InvalidRequest, SamplingParams
-from engine.messages import Output, Ready, Submit
+from engine import InvalidRequest, Logprob, SamplingParams
+from engine.messages import Output, Ready, Recipe
+from engine.text.chat.template import ChatTemplate
 from engine.text.codec import Codec
-from engine.text.intake import Intake, configured_end_tokens
+from engine.text.defaults import NEUTRAL, Defaults, read_defaults
+from engine.text.intake import Intake
+from engine.text.job import Job
 from engine.text.reply import Reply
 from engine.text.stops import StopFilter
 from tests.support.models import BOS, EOS, TURN, VOCABULARY, byte_tokenizer
 
+READY = Ready(VOCABULARY, 100, 64, 1, [])
 TEXT = "naïve 👩‍👩‍👧 日本語 END of it"
 
 
@@ -25,13 +29,17 @@ def codec(tiny):
 
 @pytest.fixture
 def intake(codec):
-    return Intake(codec, {TURN}, Ready(VOCABULARY, 100, 64, 1, []))
+    return Intake(
+        codec, ChatTemplate(codec.tokenizer, None, None), Defaults(NEUTRAL, {TURN}), READY
+    )
 
 
-def deltas(codec, tokens, stop=(), prompt=(BOS,), finish="length"):
-    reply = Reply(codec, Submit(0, list(prompt), SamplingParams(stop=stop)))
+def deltas(codec, tokens, stop=(), prompt=(BOS,), finish="length", **params):
+    reply = Reply(codec, Job(list(prompt), SamplingParams(stop=stop, **params), Recipe()), 0)
     for count, token in enumerate(tokens, 1):
-        delta = reply.advance(Output(0, [token], [0.0], finish if count == len(tokens) else None))
+        delta = reply.advance(
+            Output(0, [Logprob(token, 0.0)], finish if count == len(tokens) else None)
+        )
         yield delta
         if delta.finish_reason:
             return
@@ -82,7 +90,7 @@ def test_stops_do_not_depend_on_how_text_is_cut():
             expected = min((text[: ends[0]].removesuffix(stop) for stop in stops), key=len)
         stream, shown, size = StopFilter(stops), "", dice.randint(1, 6)
         for start in range(0, 12, size):
-            shown += "" if stream.stopped else stream.push(text[start : start + size])
+            shown += "" if stream.stopped_at else stream.push(text[start : start + size])
         assert shown + stream.flush() == expected
 
 
@@ -101,27 +109,52 @@ def test_a_sentencepiece_reply_keeps_its_spaces_and_bytes(tmp_path):
     assert text_of(Codec(tmp_path), [1, 2, 3, 4, 2, 3, 4, 0], prompt=[0]) == " b日日 a"
 
 
-def test_bos_is_never_doubled(codec):
+def test_bos_is_never_doubled(codec, intake):
     assert codec.encode("<s>a") == codec.encode("a") == [BOS, codec.encode("a")[1]]
-    assert codec.encode_chat([{"role": "user", "content": "a"}]).count(BOS) == 1
+    assert (
+        intake.prepare([{"role": "user", "content": "a"}], SamplingParams()).prompt.count(BOS) == 1
+    )
 
 
-def test_control_tokens_typed_in_a_message_stay_text(codec):
-    assert codec.encode_chat([{"role": "user", "content": "a<turn>b"}]).count(TURN) == 1
+def test_stop_text_special_tokens_and_min_tokens_can_be_asked_for(codec):
+    tokens = codec.encode("a<turn>b.c.d")[1:]
+    assert text_of(codec, tokens, ["."], include_stop_str_in_output=True) == "ab."
+    assert text_of(codec, tokens, ["."], skip_special_tokens=False) == "a<turn>b"
+    assert text_of(codec, tokens, ["."], min_tokens=4) == "ab.c"
 
 
-def test_end_tokens_are_the_union_of_all_three_sources(tmp_path):
+def test_a_tokens_bytes_are_what_it_adds_to_the_text(codec):
+    text = "".join(map(chr, range(0x800))) + TEXT + "<turn>"
+    assert b"".join(map(codec.token_bytes, codec.encode(text)[1:])) == text.encode()
+
+
+def test_end_tokens_and_defaults_come_from_the_models_files(tmp_path):
     byte_tokenizer().save_pretrained(tmp_path)
     codec = Codec(tmp_path)
     (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": 5}))
-    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [6, 7]}))
-    intake = Intake(codec, configured_end_tokens(tmp_path), Ready(VOCABULARY, 100, 64, 1, []))
-    assert intake.prepare(0, "a", SamplingParams()).params.stop_token_ids == [5, 6, 7, EOS]
-    assert intake.prepare(0, "a", SamplingParams(ignore_eos=True)).params.stop_token_ids == []
+    generation = {"eos_token_id": [6, 7], "temperature": 0.6, "top_k": None, "top_p": 0.9}
+    (tmp_path / "generation_config.json").write_text(json.dumps(generation))
+    intake = Intake(codec, None, read_defaults(tmp_path), READY)
+    recipe = intake.prepare("a", SamplingParams(top_p=0.5)).recipe
+    assert recipe.end_tokens == [5, 6, 7, EOS]
+    assert (recipe.temperature, recipe.top_k, recipe.top_p) == (0.6, 0, 0.5)
+    assert intake.prepare("a", SamplingParams(ignore_eos=True)).recipe.end_tokens == []
 
 
 def test_max_tokens_is_clamped_to_what_fits(intake):
-    assert intake.prepare(0, [1] * 60, SamplingParams(max_tokens=10**30)).params.max_tokens == 4
+    assert intake.prepare([1] * 60, SamplingParams(max_tokens=10**30)).recipe.max_tokens == 4
+
+
+@pytest.mark.parametrize(
+    ("params", "kept"),
+    [
+        ({"truncate_prompt_tokens": 3}, [197, 198, 199]),
+        ({"truncate_prompt_tokens": 5, "truncate_from": "center"}, [0, 1, 197, 198, 199]),
+        ({"truncate_prompt_tokens": -1, "max_tokens": 62}, [198, 199]),
+    ],
+)
+def test_a_long_prompt_is_cut_on_request(intake, params, kept):
+    assert intake.prepare(range(200), SamplingParams(**params)).prompt == kept
 
 
 @pytest.mark.parametrize(
@@ -142,10 +175,16 @@ def test_max_tokens_is_clamped_to_what_fits(intake):
         ("a", {"temperature": float("nan")}, "temperature"),
         ("a", {"top_k": 1.5}, "top_k"),
         ("a", {"top_p": 0}, "top_p"),
-        ("a", {"max_tokens": 0}, "max_tokens"),
+        ("a", {"max_tokens": -1}, "max_tokens"),
+        ("a", {"max_tokens": 1, "min_tokens": 2}, "min_tokens"),
+        ("a", {"logit_bias": {999: 1}}, "logit_bias"),
+        ("a", {"first_token_ids": [999]}, "first_token_ids"),
+        ("a", {"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
+        ("a", {"structured_outputs": {"regex": "a"}, "stop": "b"}, "stop cannot"),
+        ("a", {"structured_outputs": {"regex": "a"}, "token_healing": True}, "token_healing"),
         ("a", {"stop_token_ids": [999]}, "stop_token_ids"),
     ],
 )
 def test_bad_requests_are_refused_with_their_cause(intake, prompt, params, cause):
     with pytest.raises(InvalidRequest, match=cause):
-        intake.prepare(0, prompt, SamplingParams(**params))
+        intake.prepare(prompt, SamplingParams(**params))

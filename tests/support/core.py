@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 import msgspec
 
 from benchmarks.servers import is_idle
-from engine import SamplingParams
 from engine import messages as m
 from engine.actors.core import run_core
 from engine.actors.mailbox import Mailbox
@@ -24,6 +23,7 @@ class Answer:
     logprobs: list
     cached: dict = field(compare=False)
     miss: str | None = field(compare=False)
+    outputs: list = field(compare=False, default_factory=list, repr=False)
 
 
 class Core:
@@ -42,8 +42,8 @@ class Core:
 
     def submit(self, prompt, max_tokens=12, **params):
         request = next(self._ids)
-        params = SamplingParams(max_tokens=max_tokens, **{"seed": 1} | params)
-        self.inbox.send(m.Submit(request, list(prompt), params))
+        recipe = m.Recipe(max_tokens=max_tokens, **{"seed": 1} | params)
+        self.inbox.send(m.Submit(request, list(prompt), recipe))
         return request
 
     async def generate(self, prompt, max_tokens=12, **params):
@@ -53,10 +53,10 @@ class Core:
             outputs += await self._answers[request].receive()
             if outputs[-1].error:
                 raise RuntimeError(outputs[-1].error)
-        tokens = [token for output in outputs for token in output.tokens]
-        logprobs = [logprob for output in outputs for logprob in output.logprobs]
+        entries = [entry for output in outputs for entry in output.tokens]
+        tokens, logprobs = [e.token_id for e in entries], [e.logprob for e in entries]
         cached = {tier: n for tier, n in outputs[0].reuse.tokens_by_tier.items() if n}
-        return Answer(tokens, logprobs, cached, outputs[0].reuse.miss)
+        return Answer(tokens, logprobs, cached, outputs[0].reuse.miss, outputs)
 
     async def ask(self, kind):
         request = next(self._ids)

@@ -1,0 +1,78 @@
+"""The host's side of steering: what a request has produced, and so what may come next."""
+
+import asyncio
+from array import array
+from collections import defaultdict
+from typing import TYPE_CHECKING
+
+from engine.executor.edits import Edits
+from engine.grammars.spec import CompiledGrammar, Vocabulary
+from engine.messages import Steering, Submit
+
+if TYPE_CHECKING:
+    from engine.grammars.matching import Grammars, Matcher
+
+
+class Steerer:
+    def __init__(self, submit: Submit, steering: Steering, matcher: "Matcher | None") -> None:
+        self._steering = steering
+        self._matcher = matcher
+        self._end_tokens = submit.recipe.end_tokens
+        self._generated = 0
+        self._in_reply: set[int] = set()
+        self._shifts = defaultdict(float, steering.logit_bias)
+        self._in_prompt = set(submit.prompt if steering.repetition_penalty != 1 else ())
+        self._repeats = array("i", self._in_prompt)
+
+    def accept(self, token: int) -> None:
+        steering, new = self._steering, token not in self._in_reply
+        self._generated += 1
+        self._in_reply.add(token)
+        if steering.frequency_penalty or steering.presence_penalty:
+            self._shifts[token] -= steering.frequency_penalty + new * steering.presence_penalty
+        if steering.repetition_penalty != 1 and new and token not in self._in_prompt:
+            self._repeats.append(token)
+        if self._matcher:
+            self._matcher.accept(token)
+
+    def write(self, edits: Edits, row: int) -> None:
+        if self._repeats:
+            edits.penalize(row, self._repeats, self._steering.repetition_penalty)
+        if self._shifts:
+            edits.shift(row, self._shifts)
+        first = self._steering.first_tokens if self._generated == 0 else []
+        too_early = self._generated < self._steering.min_tokens
+        if not (self._matcher or first or too_early):
+            return
+        mask = edits.mask_of(first) if first else ~edits.mask_of([])
+        if self._matcher:
+            self._matcher.fill(mask)
+        # Where nothing but an end is allowed, the reply ends, however short it is.
+        if too_early and (endless := mask & ~edits.mask_of(self._end_tokens)).any():
+            mask = endless
+        edits.restrict(row, mask)
+
+
+class Steerers:
+    """Makes steerers. xgrammar is slow to import, so it is loaded for the first grammar."""
+
+    def __init__(self) -> None:
+        self._grammars: asyncio.Task[Grammars] | None = None
+
+    async def make(self, submit: Submit, steering: Steering) -> Steerer:
+        matcher = None
+        if steering.grammar and steering.vocabulary:
+            matcher = await self._matcher(steering.grammar, steering.vocabulary)
+        return Steerer(submit, steering, matcher)
+
+    async def _matcher(self, grammar: CompiledGrammar, vocabulary: Vocabulary) -> "Matcher":
+        if self._grammars is None:
+            self._grammars = asyncio.create_task(asyncio.to_thread(_load_grammars, vocabulary))
+        grammars = await asyncio.shield(self._grammars)
+        return await asyncio.to_thread(grammars.matcher, grammar)
+
+
+def _load_grammars(vocabulary: Vocabulary) -> "Grammars":
+    from engine.grammars.matching import Grammars
+
+    return Grammars(vocabulary)

@@ -1,0 +1,91 @@
+"""A step on its way through the device, and the part of it that comes after the forward pass."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.executor.device import Device, Graph
+from engine.executor.edits import Edits, upload
+from engine.executor.inputs import Shape, Staged
+from engine.executor.scores import Scores
+from engine.executor.warping import scaled, warp
+from engine.messages import Chunk
+from engine.models.decoder import Decoder
+from engine.results import Logprob
+from engine_kernels.ops import Sampling
+
+_SCORED_AT_ONCE = 1 << 23  # logits, which bounds the memory that scoring a prompt takes
+
+
+@dataclass
+class Step:
+    chunks: list[Chunk]
+    shape: Shape
+    graph: Graph | None
+    staged: Staged
+    logits: Tensor | None = None
+    _reported_rows: list[int] = field(default_factory=list)
+    _reported: Scores | None = None
+    _scored: list[Scores] = field(default_factory=list)
+
+    @property
+    def sampling(self) -> list[Chunk]:
+        return [chunk for chunk in self.chunks if chunk.samples]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the kernels can take it from tokens to tokens with no word from the host."""
+        return not any(c.targets or (c.samples and c.recipe.steering) for c in self.chunks)
+
+    def score_targets(self, states: Tensor, model: Decoder, device: Device) -> None:
+        """`states` has a row for each of the chunks' targets."""
+        targets = np.array([token for chunk in self.chunks for token in chunk.targets], np.int32)
+        counts = [c.recipe.prompt_logprobs or 0 for c in self.chunks for _ in c.targets]
+        size = max(1, _SCORED_AT_ONCE // model.shape.vocab_size)
+        for start in range(0, len(targets), size):
+            part = slice(start, min(start + size, len(targets)))
+            logprobs = model.logits(states[part]).log_softmax(1, dtype=torch.float32)
+            self._scored.append(Scores(logprobs, upload(device, targets[part]), counts[part]))
+
+    def sample(
+        self, edits: Edits, device: Device, how: Sampling, tokens: Tensor, logprobs: Tensor
+    ) -> None:
+        """Sample from the edited logits, and report scores from before or after the edits."""
+        assert self.logits is not None
+        logits, self.logits = self.logits.float(), None
+        recipes = [chunk.recipe for chunk in self.sampling]
+        wanted = {
+            row: (recipe.steering.top_logprobs, recipe.steering.logprobs_mode)
+            for row, recipe in enumerate(recipes)
+            if recipe.steering and recipe.steering.top_logprobs is not None
+        }
+        rows = upload(device, np.array(list(wanted), np.int32))
+        scores = logits.index_select(0, rows)
+        edits.apply(logits)
+        for row, recipe in enumerate(recipes):
+            if recipe.steering:
+                warp(logits[row], recipe)
+        device.ops.sample(logits, how, tokens, logprobs)
+        if not wanted:
+            return
+        raw, scores = scores, scores.log_softmax(1)
+        for index, (row, (_, mode)) in enumerate(wanted.items()):
+            if mode == "raw_logits":
+                scores[index] = raw[index]
+            elif mode == "processed_logprobs":
+                scores[index] = scaled(logits[row], recipes[row].temperature).log_softmax(0)
+        counts = [count for count, _ in wanted.values()]
+        self._reported_rows = list(wanted)
+        self._reported = Scores(scores, tokens.index_select(0, rows), counts)
+
+    def results(self) -> tuple[list[Logprob], list[Logprob]]:
+        """The sampled tokens and the scored ones, once the step has ended."""
+        sampled = list(map(Logprob, *self.staged.results()))
+        reported = self._reported.read() if self._reported else []
+        for row, entry in zip(self._reported_rows, reported, strict=True):
+            if math.isfinite(sampled[row].logprob):  # or the sampler is reporting a fault
+                sampled[row] = entry
+        return sampled, [entry for scores in self._scored for entry in scores.read()]

@@ -1,0 +1,35 @@
+"""What a model's own files say about generating."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from engine.errors import EngineError, InvalidRequest
+from engine.models.files import read_json
+from engine.params import SamplingParams
+from engine.validation import checked
+
+NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+@dataclass(frozen=True)
+class Defaults:
+    sampling: dict[str, Any]
+    end_tokens: set[int]
+
+
+def read_defaults(folder: Path) -> Defaults:
+    path = folder / "generation_config.json"
+    generation = read_json(path, required=False)
+    sampling = NEUTRAL | {
+        name: generation[name] for name in NEUTRAL if generation.get(name) is not None
+    }
+    try:
+        checked(sampling, SamplingParams)
+    except InvalidRequest as error:
+        raise EngineError(f"{path}: {error}") from None
+    tokens: list[object] = []
+    for config in (read_json(folder / "config.json", required=False), generation):
+        named = config.get("eos_token_id")
+        tokens.extend(named if isinstance(named, list) else [named])
+    return Defaults(sampling, {token for token in tokens if isinstance(token, int) and token >= 0})

@@ -1,0 +1,28 @@
+"""A request that is ready to run."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from engine.messages import Recipe, Submit
+from engine.params import SamplingParams
+from engine.text.chat.template import Prepared
+
+_STREAM_GAP = 0x9E3779B97F4A7C15  # large and odd, so that nearby seeds share no choice
+
+
+@dataclass(frozen=True)
+class Job:
+    prompt: list[int]
+    """As the model will see it."""
+    params: SamplingParams
+    """Checked, with the model's defaults and a seed filled in, and `stop` as a list."""
+    recipe: Recipe
+    chat: Prepared | None = None
+    healed: list[int] | None = None
+    """The prompt's last token, if it was taken back. The reply's first token repeats its text."""
+
+    def submit(self, request: int, choice: int) -> Submit:
+        """Each choice draws from a random stream of its own."""
+        seed = (self.recipe.seed + choice * _STREAM_GAP) % 2**64
+        return Submit(request, self.prompt, msgspec.structs.replace(self.recipe, seed=seed))

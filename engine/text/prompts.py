@@ -1,0 +1,50 @@
+"""Any kind of prompt, as tokens."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+from engine.errors import InvalidRequest
+from engine.params import SamplingParams
+from engine.text.chat.template import ChatTemplate, Prepared
+from engine.text.chat.types import Chat
+from engine.text.codec import Codec
+from engine.validation import check_unicode
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Chat
+
+
+def tokenize(
+    prompt: Prompt, params: SamplingParams, codec: Codec, template: ChatTemplate | None
+) -> tuple[list[int], Prepared | None]:
+    if isinstance(prompt, str):
+        check_unicode(prompt, "prompt")
+        return codec.encode(prompt, params.add_special_tokens) if prompt else [], None
+    if not isinstance(prompt, Chat):
+        if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
+            raise InvalidRequest("a prompt is text, token ids, messages or a Chat", "prompt")
+        tokens = [int(item) for item in prompt if isinstance(item, int | Integral)]
+        if len(tokens) == len(prompt):
+            return tokens, None
+        messages = [dict(item) for item in prompt if isinstance(item, Mapping)]
+        if len(messages) < len(prompt):
+            raise InvalidRequest("a list must hold only token ids, or only messages", "prompt")
+        prompt = Chat(messages=messages)
+    if template is None:
+        raise InvalidRequest("this model has no tokenizer: send token ids", "messages")
+    chat = template.prepare(prompt, params.structured_outputs)
+    return chat.tokens, chat
+
+
+def truncate(tokens: list[int], params: SamplingParams, limit: int) -> list[int]:
+    keep = params.truncate_prompt_tokens
+    if keep == -1:
+        keep = max(1, limit - (1 if params.max_tokens is None else params.max_tokens))
+    if keep == 0:
+        raise InvalidRequest(
+            "truncate_prompt_tokens must be -1, or 1 or more", "truncate_prompt_tokens"
+        )
+    if keep is None or len(tokens) <= keep:
+        return tokens
+    head = keep // 2 if params.truncate_from == "center" else 0
+    return tokens[:head] + tokens[head - keep :]
