@@ -5,6 +5,8 @@ from typing import Any
 
 import msgspec
 
+from engine.errors import InvalidRequest
+
 
 class StructuredOutputs(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The form of a reply. Set exactly one field. Values are checked when a request is made."""
@@ -27,6 +29,8 @@ class CompiledGrammar(msgspec.Struct):
     key: bytes
     """Equal keys mean equal grammars, for one vocabulary."""
     data: bytes
+    markers: Sequence[str] = ()
+    """The control tokens that the reply may hold."""
 
 
 class Vocabulary(msgspec.Struct):
@@ -34,3 +38,9 @@ class Vocabulary(msgspec.Struct):
     size: int
     """The width of the logits, which may be more than the tokenizer's size."""
     end_tokens: list[int]
+
+
+def refusal(cause: str) -> InvalidRequest:
+    """A cause may quote the caller's text, so it is cut to one short line."""
+    line = " ".join(cause.split())
+    return InvalidRequest(line if len(line) <= 400 else f"{line[:400]}...", "structured_outputs")

@@ -1,0 +1,200 @@
+"""Compiling grammars, from the front's side. xgrammar cannot be interrupted, but a process can."""
+
+import asyncio
+import contextlib
+import hashlib
+import json
+import os
+import socket
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from engine.actors.mailbox import Link, Mailbox
+from engine.errors import EngineError, Overloaded, Unavailable
+from engine.grammars.cache import SizedCache
+from engine.grammars.spec import CompiledGrammar, StructuredOutputs, Vocabulary, refusal
+
+MAX_SPEC_BYTES = 1 << 20
+MAX_WAITING = 256
+START_SECONDS = 300.0
+
+
+class Setup(msgspec.Struct):
+    """The process's first message. Each later one is a `StructuredOutputs`, as JSON."""
+
+    vocabulary: Vocabulary
+    seconds: float
+    memory: int
+
+
+class Answer(msgspec.Struct):
+    data: bytes = b""
+    fault: str | None = None
+
+
+@dataclass
+class _Job:
+    task: "asyncio.Task[bytes]"
+    callers: int = 0
+
+
+class GrammarCompiler:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        *,
+        seconds: float = 20.0,
+        memory: int = 2 << 30,
+        cache_bytes: int = 64 << 20,
+    ) -> None:
+        self._setup = Setup(vocabulary, seconds, memory)
+        self._cache: SizedCache[bytes] = SizedCache(cache_bytes)
+        self._jobs: dict[bytes, _Job] = {}
+        self._turn = asyncio.Lock()
+        self._process: _Process | None = None
+        self._closed = False
+
+    async def compile(
+        self, spec: StructuredOutputs, markers: Sequence[str] = ()
+    ) -> CompiledGrammar:
+        """`markers` are the texts of the control tokens that the reply may hold."""
+        source, key = await asyncio.to_thread(_encode, spec)
+        data = self._cache.get(key) or await self._join(key, source)
+        return CompiledGrammar(key, data, tuple(markers))
+
+    async def close(self) -> None:
+        self._closed = True
+        tasks = [job.task for job in self._jobs.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._stop()
+
+    async def _join(self, key: bytes, source: bytes) -> bytes:
+        if self._closed:
+            raise Unavailable("the engine has stopped")
+        if key not in self._jobs:
+            if len(self._jobs) >= MAX_WAITING:
+                raise Overloaded("too many grammars are waiting to be compiled")
+            task = asyncio.create_task(self._run(key, source))
+            task.add_done_callback(lambda _: task.cancelled() or task.exception())  # if none waits
+            self._jobs[key] = _Job(task)
+        job = self._jobs[key]
+        job.callers += 1
+        try:
+            await asyncio.wait([job.task])  # which leaves the task running if this is cancelled
+        finally:
+            job.callers -= 1
+        if job.task.cancelled():
+            raise Unavailable("the engine has stopped")
+        return job.task.result()
+
+    async def _run(self, key: bytes, source: bytes) -> bytes:
+        try:
+            async with self._turn:
+                if not self._jobs[key].callers:
+                    return b""
+                data = await self._ask(await self._started(), source)
+                self._cache.put(key, data, len(data))
+                return data
+        finally:
+            del self._jobs[key]
+
+    async def _started(self) -> "_Process":
+        if self._process and self._process.alive:
+            return self._process
+        await self._stop()
+        fault = "it died"
+        try:
+            process = self._process = await _Process.spawn()
+            answer = await asyncio.wait_for(process.ask(self._setup), START_SECONDS)
+            if answer and not answer.fault:
+                return process
+            fault = str(answer.fault) if answer else fault
+        except OSError as error:
+            fault = repr(error)
+        await self._stop()
+        raise EngineError(f"the grammar compiler could not start: {fault}")
+
+    async def _ask(self, process: "_Process", source: bytes) -> bytes:
+        try:
+            answer = await asyncio.wait_for(process.ask(source), self._setup.seconds)
+        except TimeoutError:
+            await self._stop()
+            raise refusal(f"the grammar took over {self._setup.seconds:g} s to compile") from None
+        if answer is None:
+            await self._stop()
+            raise refusal("the grammar is too large or too deeply nested: its compiler died")
+        if answer.fault:
+            raise refusal(answer.fault)
+        return answer.data
+
+    async def _stop(self) -> None:
+        if self._process:
+            await self._process.kill()
+            self._process = None
+
+
+class _Process:
+    """It ends by itself when `link` closes, so it never outlives the front."""
+
+    def __init__(self, child: asyncio.subprocess.Process, link: Link, inbox: Mailbox[Any]) -> None:
+        self._child = child
+        self._link = link
+        self._inbox = inbox
+
+    @classmethod
+    async def spawn(cls) -> "_Process":
+        ours, theirs = socket.socketpair()
+        inbox: Mailbox[Any] = Mailbox()
+        link = Link(Answer, inbox)
+        with theirs:
+            await link.connect(ours)  # first, so that closing `theirs` is all that a failure needs
+            child = await asyncio.create_subprocess_exec(
+                *(
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "engine.grammars.compiler_main",
+                    str(theirs.fileno()),
+                ),
+                stdin=asyncio.subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                start_new_session=True,
+            )
+        return cls(child, link, inbox)
+
+    @property
+    def alive(self) -> bool:
+        return self._child.returncode is None
+
+    async def ask(self, question: Setup | bytes) -> Answer | None:
+        """None if the process has died."""
+        self._link.send(question)
+        answer, *_ = await self._inbox.receive()
+        return answer if isinstance(answer, Answer) else None
+
+    async def kill(self) -> None:
+        self._link.close()
+        with contextlib.suppress(ProcessLookupError):
+            self._child.kill()
+        await self._child.wait()
+
+
+def _encode(spec: StructuredOutputs) -> tuple[bytes, bytes]:
+    """The spec as JSON, and its key. msgspec would write NaN as null."""
+    try:
+        fields = msgspec.structs.asdict(spec)
+        source = json.dumps(fields, ensure_ascii=False, allow_nan=False).encode()
+    except RecursionError:
+        raise refusal("structured_outputs is nested too deeply") from None
+    except (TypeError, ValueError) as error:
+        raise refusal(f"structured_outputs is not valid JSON: {error}") from None
+    if len(source) > MAX_SPEC_BYTES:
+        raise refusal(f"structured_outputs is larger than {MAX_SPEC_BYTES >> 20} MiB")
+    return source, hashlib.sha256(source).digest()

@@ -1,0 +1,105 @@
+import re
+from random import Random
+
+import msgspec
+import pytest
+
+from engine.errors import EngineError, InvalidRequest
+from tests.grammars.bench import Bench
+from tests.support.models import BOS, EOS, TURN, VOCABULARY
+
+CALL = {
+    "type": "tag",
+    "begin": "<turn>",
+    "content": {"type": "json_schema", "json_schema": {"type": "string"}},
+    "end": "",
+}
+
+
+def tag(format):
+    return {"structural_tag": {"type": "structural_tag", "format": format}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"regex": r"^(a|é){2,3}\.[^\w]\d+?$"}, r"(a|é){2,3}\.[^\w]\d+"),
+        ({"regex": ""}, ""),
+        ({"choice": ['a"\\', "", "é\n😀"]}, 'a"\\\\||é\n😀'),
+        ({"grammar": 'root ::= "(" root ")" | "x"'}, r"\(*x\)*"),
+        ({"json": '{"enum": [1, true]}'}, "1|true"),
+    ],
+)
+def test_replies_have_the_form_asked_for(bench, fields, pattern):
+    compiled, random = bench.compile(**fields), Random(0)
+    for _ in range(20):
+        assert re.fullmatch(pattern, bench.walk(compiled, random))
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({}, "exactly one"),
+        ({"regex": "a", "json": False}, "exactly one"),
+        ({"json": False}, "no JSON value"),
+        ({"json": "{"}, "not valid JSON"),
+        ({"json": '{"items":' * 200 + "{}" + "}" * 200}, "nested"),
+        ({"json": {"minLength": "1"}}, "invalid at #/minLength"),
+        ({"choice": []}, "empty"),
+        ({"choice": [1]}, "Expected `str`"),
+        ({"regex": "("}, "missing \\)"),
+        ({"regex": r"(a)\1"}, "backreference"),
+        ({"grammar": "root ::= other"}, "other"),
+        ({"structural_tag": {"type": "text"}}, "must be"),
+        (tag({"type": "poem"}), "poem"),
+        (tag({"type": "regex", "pattern": "(?!a)b"}), "lookahead"),
+        (tag(CALL["content"] | {"any_order": True}), "any_order"),
+        (tag(CALL["content"] | {"style": "qwen_xml"}), "style"),
+    ],
+)
+def test_a_faulty_spec_is_refused_in_one_line(bench, fields, cause):
+    with pytest.raises(InvalidRequest, match=cause) as refusal:
+        bench.compile(**fields)
+    assert not re.search(r"\n|\.cc", str(refusal.value))
+
+
+def test_only_end_tokens_follow_a_finished_grammar(bench):
+    compiled = bench.compile(choice=["a", "ab"])
+    matcher = bench.after(compiled, "a")
+    assert EOS in bench.allowed(matcher) and not matcher.must_end
+    matcher = bench.after(compiled, "ab")
+    assert bench.allowed(matcher) == [EOS] and matcher.must_end
+    assert matcher.accept(EOS) and not matcher.accept(0)
+    assert bench.allowed(matcher) == [EOS] and matcher.must_end
+
+
+@pytest.mark.parametrize("ends", [[], [BOS, TURN]])
+def test_the_end_tokens_are_the_engines(vocabulary, ends):
+    bench = Bench(msgspec.structs.replace(vocabulary, end_tokens=ends))
+    matcher = bench.after(bench.compile(choice=["a"]), "a")
+    assert bench.allowed(matcher) == ends and matcher.must_end
+
+
+def test_control_tokens_and_padding_are_not_text(bench):
+    matcher = bench.after(bench.compile(regex=".*"), "")
+    assert [token for token in bench.allowed(matcher) if token >= BOS] == [EOS]
+    assert not matcher.accept(TURN) and not matcher.accept(VOCABULARY)
+
+
+@pytest.mark.parametrize(
+    "format", [CALL, {"type": "triggered_tags", "triggers": ["<turn>"], "tags": [CALL]}]
+)
+def test_a_marker_opens_its_tag_but_cannot_stand_in_a_string(bench, format):
+    assert TURN not in bench.allowed(bench.after(bench.compile(**tag(format)), ""))
+    compiled = bench.compile(markers=["<turn>"], **tag(format))
+    matcher = bench.after(compiled, "")
+    assert TURN in bench.allowed(matcher) and matcher.accept(TURN)
+    assert [bench.texts[token] for token in bench.allowed(matcher)] == [b'"']
+    matcher = bench.after(compiled, '<turn>"a')
+    assert TURN not in bench.allowed(matcher) and not matcher.accept(TURN)
+
+
+def test_a_dead_end_fails_the_reply(bench):
+    matcher = bench.after(bench.compile(grammar='root ::= "a" loop\nloop ::= loop "b"'), "a")
+    with pytest.raises(EngineError, match="can continue"):
+        bench.allowed(matcher)
