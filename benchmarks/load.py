@@ -39,7 +39,7 @@ def complete(url: str, prompts: list[list[int]], tokens: int, **extra: object) -
 
 
 async def _one(session: aiohttp.ClientSession, body: dict[str, Any]) -> Timing:
-    tokens = body["max_tokens"]
+    tokens = body["max_tokens"] * body.get("n", 1)
     usage: dict[str, Any] = {}
     started, arrivals = time.perf_counter(), []
     async with session.post("/v1/completions", json=body) as reply:

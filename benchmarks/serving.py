@@ -21,6 +21,13 @@ Row = dict[str, Any]
 
 DOCUMENTS = 6
 
+_PERSON = {"properties": {"name": {"type": "string"}, "age": {"type": "integer"}}}
+_PEOPLE = {
+    "type": "array",
+    "minItems": 20,
+    "items": {"type": "object", "required": ["name", "age"], **_PERSON},
+}
+
 
 class Suite:
     def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
@@ -103,6 +110,29 @@ class Suite:
                 run += result
         yield _compare("tiers on against off, no reuse", "tokens/s", *runs)
 
+    def sampling(self) -> Iterator[Row]:
+        """Prompts are short, so that decoding is nearly all that is timed."""
+        variants: dict[str, dict[str, object]] = {
+            "greedy": {},
+            "top-p": {"temperature": 1.0, "top_p": 0.9},
+            "JSON schema": {"structured_outputs": {"json": _PEOPLE}},
+        }
+        with self.serve("sampling") as server:
+
+            def rate(variant: str) -> float:
+                timings = complete(server.url, self.fresh(16, 4), 32, **variants[variant])
+                return 16 * 32 / max(timing.last for timing in timings)
+
+            greedy, *others = _alternate(
+                rate, list(variants), 4 * self.options.rounds, server.settle
+            )
+            for name, rates in zip(list(variants)[1:], others, strict=True):
+                yield _compare(f"16 streams, {name} against greedy", "tokens/s", rates, greedy)
+            before = server.settle()["computed_tokens"]
+            complete(server.url, self.fresh(1, self.length), 1, n=8)
+            computed = server.settle()["computed_tokens"] - before
+        yield _compare(f"computed for n=8 on {self.length} tokens", "tokens", [float(computed)])
+
     def footprint(self) -> Iterator[Row]:
         """Memory is read after more tokens than the device and the host hold together."""
         seconds = []
@@ -122,16 +152,16 @@ class Suite:
 
 
 def _alternate(
-    measure: Callable[[str], float], urls: list[str], rounds: int, between: Callable[[], object]
+    measure: Callable[[str], float], names: list[str], rounds: int, between: Callable[[], object]
 ) -> list[list[float]]:
-    """Each URL's results, without a first round that warms it up."""
-    results: dict[str, list[float]] = {url: [] for url in urls}
+    """The results for each server or variant, without a first round that warms it up."""
+    results: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds + 1):
-        for url in urls[:: -1 if turn % 2 else 1]:
+        for name in names[:: -1 if turn % 2 else 1]:
             try:
-                results[url].append(measure(url))
+                results[name].append(measure(name))
             except ShortReply:  # llama.cpp now and then ends a reply at invalid UTF-8
-                results[url].append(measure(url))
+                results[name].append(measure(name))
             between()
     return [values[1:] for values in results.values()]
 
@@ -149,7 +179,7 @@ def _compare(name: str, unit: str, ours: list[float], theirs: list[float] | None
 
 
 def main() -> None:
-    parts = ["throughput", "cached", "overhead", "footprint"]
+    parts = ["throughput", "cached", "overhead", "sampling", "footprint"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.serving", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--peer", metavar="URL", help="a peer with room for 16 streams")

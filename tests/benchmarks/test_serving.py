@@ -25,7 +25,7 @@ def test_a_ratio_is_taken_within_each_pair():
     ("parts", "rows"),
     [
         (["throughput"], 3),
-        pytest.param(["cached", "overhead", "footprint"], 6, marks=pytest.mark.full),
+        pytest.param(["cached", "overhead", "sampling", "footprint"], 9, marks=pytest.mark.full),
     ],
 )
 def test_serving(tiny, parts, rows):
