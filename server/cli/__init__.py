@@ -5,7 +5,7 @@ import sys
 
 from engine.errors import EngineError
 from engine.logs import log_to_stderr
-from server.cli import cache, chat, serve
+from server.cli import batch, cache, chat, serve
 from server.cli.flags import Parser
 
 
@@ -14,7 +14,7 @@ def make_parser() -> Parser:
         prog="kvtier", description="An LLM server that never computes the same prompt twice."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command in (("serve", serve), ("chat", chat), ("cache", cache)):
+    for name, command in (("serve", serve), ("chat", chat), ("batch", batch), ("cache", cache)):
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)

@@ -1,0 +1,76 @@
+"""The output file, which is also the only record of a run's progress."""
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from engine.errors import EngineError, InvalidRequest
+from server.batch.backlog import Backlog
+from server.batch.records import Record, id_so_far
+from server.wire import decode_json
+
+
+class Output:
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self.failures = 0
+        self.first_error: dict[str, object] | None = None
+        self._path = path
+        self._file = file
+
+    def resume(self, backlog: Backlog) -> None:
+        """Strike off what is answered here. Nothing is changed unless all of it is this input's."""
+        whole = 0
+        self._file.seek(0)
+        for number, data in enumerate(self._file, 1):
+            if data.endswith(b"\n"):
+                whole += len(data)
+                ours = data.isspace() or self._recall(data, backlog)
+            else:  # cut off by a kill, or by a power cut, which can leave zeros
+                start = id_so_far(data.rstrip(b"\0") if whole else data)
+                ours = start is not None and backlog.has_id_starting(start)
+            if not ours:
+                raise EngineError(
+                    f"line {number} of {self._path} is not a result of this input and model: "
+                    "choose another output, or remove the results of lines that have changed"
+                )
+        if whole < self._file.tell():
+            self._file.truncate(whole)
+
+    def write(self, record: Record) -> None:
+        self._file.write(record.encode())
+        self._file.flush()
+        self._count(record)
+
+    def _recall(self, data: bytes, backlog: Backlog) -> bool:
+        try:
+            record = msgspec.convert(decode_json(data), Record)
+        except (InvalidRequest, msgspec.ValidationError):
+            return False
+        self._count(record)
+        return backlog.strike_off(record.id)
+
+    def _count(self, record: Record) -> None:
+        self.failures += record.error is not None
+        self.first_error = self.first_error or record.error
+
+
+@contextlib.contextmanager
+def open_output(path: Path, source: Path) -> Iterator[Output]:
+    """For this process alone. The lock goes with the process, however that ends."""
+    if path.exists():
+        if path.samefile(source):
+            raise EngineError(f"{path} is the input: choose another output")
+        if not path.is_file():
+            raise EngineError(f"{path} is not a regular file, which the output must be")
+    with path.open("a+b") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise EngineError(f"another run is writing to {path}") from None
+        yield Output(path, file)
+        os.fsync(file)

@@ -1,0 +1,60 @@
+"""What a line of the output holds."""
+
+import hashlib
+import json
+import uuid
+from typing import Any
+
+import msgspec
+
+from engine.errors import EngineError
+from server.batch.requests import BadLine, Line
+from server.openai.errors import error_body, status_of
+
+_ID_PREFIX, _ID_DIGITS = "batch_req_", 32
+_OPENING = b'{"id":"'
+
+
+class Record(msgspec.Struct):
+    id: str
+    custom_id: str | None
+    response: dict[str, Any] | None
+    error: dict[str, Any] | None
+
+    def encode(self) -> bytes:
+        """As ASCII, because some readers split lines at U+2028 and its like."""
+        return json.dumps(msgspec.to_builtins(self), separators=(",", ":")).encode() + b"\n"
+
+
+def record_id(model: str, number: int, data: bytes) -> str:
+    """A digest of all that the record answers, so an output needs no other file to be resumed."""
+    digest = hashlib.sha256(b"%a %d %b" % (model, number, data))
+    return _ID_PREFIX + digest.hexdigest()[:_ID_DIGITS]
+
+
+def id_so_far(fragment: bytes) -> str | None:
+    """As much of the id as a record that was cut off holds. None if no record starts like this."""
+    if not _OPENING.startswith(fragment[: len(_OPENING)]):
+        return None
+    return fragment[len(_OPENING) :][: len(_ID_PREFIX) + _ID_DIGITS].decode(errors="replace")
+
+
+def success(line: Line, body: dict[str, Any]) -> Record:
+    return Record(line.id, line.custom_id, _response(200, body), None)
+
+
+def failure(line: Line, error: EngineError) -> Record:
+    status = status_of(error)
+    body = error_body(status, str(error), error)
+    problem = {
+        "code": body["error"]["code"] or body["error"]["type"],
+        "message": str(error),
+        "param": body["error"]["param"],
+        "line": line.number,
+    }
+    response = None if isinstance(error, BadLine) else _response(status, body)
+    return Record(line.id, line.custom_id, response, problem)
+
+
+def _response(status: int, body: dict[str, Any]) -> dict[str, Any]:
+    return {"status_code": status, "request_id": f"req_{uuid.uuid4().hex}", "body": body}

@@ -1,0 +1,86 @@
+"""What a line of the input asks for."""
+
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+from msgspec import Meta
+
+from engine.errors import InvalidRequest
+from engine.front import Front
+from server.openai.exchange import Exchange
+from server.openai.requests import ChatRequest, CompletionRequest, Request
+from server.wire import convert_body
+
+_ROUTES: dict[str, type[Request]] = {
+    "/v1/chat/completions": ChatRequest,
+    "/v1/completions": CompletionRequest,
+}
+
+
+class Line(NamedTuple):
+    number: int
+    id: str
+    """That of its record."""
+    data: bytes
+    custom_id: str | None
+    """None if it has none, or if an earlier line has the same."""
+
+
+class BadLine(InvalidRequest):
+    """The line holds no request that a route could be given."""
+
+
+class _Named(msgspec.Struct):
+    custom_id: Annotated[str, Meta(min_length=1)]
+
+
+class _Envelope(_Named, forbid_unknown_fields=True):
+    url: str
+    body: dict[str, Any]
+    method: str = "POST"
+
+
+def custom_id_of(data: bytes) -> str | None:
+    try:
+        return convert_body(_decode(data), _Named).custom_id
+    except InvalidRequest:
+        return None
+
+
+async def prepare(front: Front, model: str, line: Line) -> Exchange:
+    """Raises BadLine, or the InvalidRequest that the route would."""
+    envelope = _open(line)
+    request = convert_body(envelope.body, _ROUTES[envelope.url])
+    if request.stream:
+        raise InvalidRequest("stream: a batch gives whole replies", "stream")
+    return await Exchange.prepare(front, model, request)
+
+
+def _open(line: Line) -> _Envelope:
+    content = _decode(line.data)
+    try:
+        envelope = convert_body(content, _Envelope)
+    except InvalidRequest as error:
+        raise BadLine(str(error), error.param, "invalid_line") from None
+    if line.custom_id is None:
+        message = f"an earlier line has the custom_id {envelope.custom_id!r}"
+        raise BadLine(message, "custom_id", "duplicate_custom_id")
+    if envelope.method != "POST":
+        raise BadLine(
+            f"the method is {envelope.method!r}, and must be 'POST'", "method", "invalid_line"
+        )
+    if envelope.url not in _ROUTES:
+        message = f"the url {envelope.url!r} is not one of {', '.join(_ROUTES)}"
+        raise BadLine(message, "url", "invalid_url")
+    return envelope
+
+
+def _decode(data: bytes) -> Any:
+    try:
+        return msgspec.json.decode(data.decode())
+    except UnicodeError:
+        message = "the line has bytes that are not text: save the file as UTF-8"
+        raise BadLine(message, code="invalid_encoding") from None
+    except (msgspec.DecodeError, RecursionError) as error:
+        message = f"the line is not one JSON value: {error}"
+        raise BadLine(message, code="invalid_json_line") from None

@@ -1,0 +1,74 @@
+"""Answering a backlog, in the order that computes each shared prefix once."""
+
+import asyncio
+import struct
+from collections.abc import Callable, Iterable
+
+from engine.errors import EngineError, InvalidRequest, Unavailable
+from engine.front import Front
+from engine.text.job import Job
+from server.batch.backlog import Backlog
+from server.batch.records import Record, failure, success
+from server.batch.requests import Line, prepare
+from server.openai.exchange import Exchange
+
+
+class Runner:
+    def __init__(self, front: Front, model: str, write: Callable[[Record], None]) -> None:
+        self._front = front
+        self._model = model
+        self._write = write
+        self._running: dict[asyncio.Task[Record], int] = {}
+        """Each request in the engine, and how many sequences it has there."""
+        # Enough are waiting to fill any place that comes free, but never more than may wait.
+        at_once = front.core.max_num_seqs
+        self._window = at_once + min(at_once, front.config.max_queued)
+
+    async def sort(self, lines: Iterable[Line], backlog: Backlog) -> None:
+        """Only the key is kept: preparing a request twice costs less than holding them all."""
+        for line in lines:
+            if exchange := await self._prepare(line):
+                backlog.enqueue(line, _sort_key(exchange.jobs[0]))
+
+    async def answer(self, lines: Iterable[Line]) -> None:
+        try:
+            for line in lines:
+                if exchange := await self._prepare(line):
+                    size = sum(job.params.n for job in exchange.jobs)
+                    await self._drain_to(self._window - size)
+                    self._running[asyncio.create_task(_record(line, exchange))] = size
+            await self._drain_to(0)
+        finally:
+            for task in self._running:
+                task.cancel()
+            await asyncio.gather(*self._running, return_exceptions=True)
+
+    async def _prepare(self, line: Line) -> Exchange | None:
+        try:
+            return await prepare(self._front, self._model, line)
+        except InvalidRequest as error:
+            self._write(failure(line, error))
+            return None
+
+    async def _drain_to(self, sequences: int) -> None:
+        """Records are written here and not by their tasks, so none follows a write that failed."""
+        while sum(self._running.values()) > max(sequences, 0):
+            done, _ = await asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                del self._running[task]
+                self._write(task.result())
+
+
+async def _record(line: Line, exchange: Exchange) -> Record:
+    try:
+        return success(line, await exchange.whole())
+    except Unavailable:  # no fault of this line's, so it is left for the next run
+        raise
+    except EngineError as error:
+        return failure(line, error)
+
+
+def _sort_key(job: Job) -> bytes:
+    """Prompts that share a prefix become neighbours, so it is reused before it can be evicted."""
+    salt = (job.params.cache_salt or "").encode()
+    return struct.pack(f">I{len(salt)}s{len(job.prompt)}I", len(salt), salt, *job.prompt)

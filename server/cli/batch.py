@@ -1,0 +1,77 @@
+"""Answer a file of requests in OpenAI's batch format."""
+
+import argparse
+import contextlib
+import sqlite3
+import sys
+from pathlib import Path
+
+import uvloop
+from tqdm import tqdm
+
+from engine.config import EngineConfig
+from engine.errors import EngineError
+from engine.front import open_front
+from server.batch.backlog import Backlog
+from server.batch.lines import read_lines
+from server.batch.output import Output, open_output
+from server.batch.records import Record
+from server.batch.runner import Runner
+from server.cli.flags import add_engine_arguments, engine_config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("batch")
+    group.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        required=True,
+        metavar="OUT",
+        help="the file of results; if it holds some already, the run goes on from there",
+    )
+    group.add_argument("--served-model-name", help="the model's name in requests (default: MODEL)")
+    add_engine_arguments(parser)
+    parser.add_argument("input", type=Path, metavar="IN", help="a JSONL file of requests")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    config = engine_config(arguments)
+    model = arguments.served_model_name or config.model
+    try:
+        _run(config, model, arguments.input, arguments.output)
+    except OSError as error:
+        raise EngineError(f"{error.filename or arguments.output}: {error.strerror}") from None
+    except sqlite3.OperationalError as error:
+        raise EngineError(f"cannot keep a copy of the input in $TMPDIR: {error}") from None
+
+
+def _run(config: EngineConfig, model: str, source: Path, target: Path) -> None:
+    with (
+        source.open("rb") as file,
+        open_output(target, source) as output,
+        contextlib.closing(Backlog()) as backlog,
+    ):
+        backlog.load(read_lines(file), model)
+        output.resume(backlog)
+        if backlog.answered < backlog.total:
+            uvloop.run(_answer(config, model, backlog, output))
+        counts = f"{backlog.answered} from earlier runs, {output.failures} failed"
+        print(f"{target} has {backlog.total} results: {counts}", file=sys.stderr)
+        if error := output.first_error:
+            print(f"line {error['line']} of {source}: {error['message']}", file=sys.stderr)
+
+
+async def _answer(config: EngineConfig, model: str, backlog: Backlog, output: Output) -> None:
+    total, answered = backlog.total, backlog.answered
+    async with open_front(config) as front:
+        with tqdm(desc="answering", total=total, initial=answered, unit="line") as progress:
+
+            def write(record: Record) -> None:
+                output.write(record)
+                progress.update()
+
+            runner = Runner(front, model, write)
+            lines = tqdm(backlog.unanswered(), "sorting", total - answered, False, unit="line")
+            await runner.sort(lines, backlog)
+            await runner.answer(backlog.queued())

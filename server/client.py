@@ -1,0 +1,262 @@
+"""A kvtier server, called as `Engine` is. `Client` is public, and all else here is not."""
+
+import asyncio
+import contextlib
+import functools
+import json
+import random
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from numbers import Integral
+from typing import Any, Self
+
+import aiohttp
+import msgspec
+
+from engine import Chat, Delta, EngineError, InvalidRequest, Overloaded, SamplingParams, Unavailable
+from engine.results import join_choices
+from engine.text.prompts import Prompt
+from engine.validation import check_unicode, checked
+
+__all__ = ["Client"]
+
+_FIRST_BACKOFF, _LONGEST_BACKOFF, _LONGEST_RETRY_AFTER = 0.25, 8.0, 60.0
+
+
+class Client:
+    """The server at `url`, for the length of an `async with` block.
+
+    `admin_key` is for `clear_cache` alone. A call that is turned away with 429 or 503 is made
+    again up to `max_retries` times, but never once its reply has begun. `timeout` is the most
+    seconds to wait for a connection or for a reply's next piece, and None waits for ever.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        api_key: str | None = None,
+        admin_key: str | None = None,
+        max_retries: int = 5,
+        timeout: float | None = None,
+    ) -> None:
+        if not url.lower().startswith(("http://", "https://")):
+            raise EngineError(f"bad setting: url: {url!r} does not start with http:// or https://")
+        if timeout is not None and not timeout > 0:
+            raise EngineError("bad setting: timeout: give more than 0 seconds, or None")
+        self._url = url.rstrip("/").removesuffix("/v1")  # as OpenAI's clients are given it
+        self._keys = {"api_key": api_key, "admin_key": admin_key}
+        self._max_retries = max_retries
+        self._timeout = timeout
+        self._session: aiohttp.ClientSession | None = None
+
+    async def __aenter__(self) -> Self:
+        # Left to itself, aiohttp holds back all but 100 requests and ends each after 5 minutes.
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(connect=self._timeout, sock_read=self._timeout),
+        )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        session, self._session = self._session, None
+        if session:
+            await session.close()
+
+    async def stream(
+        self, prompt: Prompt, params: SamplingParams | None = None
+    ) -> AsyncGenerator[Delta, None]:
+        """The reply as it is made. Leaving the loop early cancels the request."""
+        params = params or SamplingParams()
+        body, unfinished = _encode(prompt, params), params.n
+        async with (
+            self._call("POST", "/native/generate", body) as response,
+            contextlib.aclosing(_events(response.content)) as events,
+        ):
+            async for event in events:
+                delta = _delta(event)
+                unfinished -= delta.finish_reason is not None
+                yield delta
+        if unfinished:
+            raise Unavailable(f"the reply from {self._url} was cut short")
+
+    async def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Delta:
+        """The whole reply."""
+        if params and params.n != 1:
+            raise InvalidRequest("generate gives one choice: use generate_all for n above 1", "n")
+        return (await self.generate_all(prompt, params))[0]
+
+    async def generate_all(
+        self, prompt: Prompt, params: SamplingParams | None = None
+    ) -> list[Delta]:
+        """Each of the `n` choices, whole."""
+        return join_choices([delta async for delta in self.stream(prompt, params)])
+
+    async def warm(self, prompt: Prompt, params: SamplingParams | None = None) -> None:
+        """Put a prompt in the cache, under the salt and retention of `params`."""
+        params = msgspec.structs.replace(params or SamplingParams(), max_tokens=0)
+        await self.generate(prompt, params)
+
+    async def clear_cache(self) -> None:
+        """Empty every tier. On disk that includes the pages of other models."""
+        async with self._call("POST", "/admin/cache/clear", key="admin_key") as response:
+            await response.read()
+
+    async def stats(self) -> dict[str, Any]:
+        """What `GET /stats` gives."""
+        async with self._call("GET", "/stats") as response:
+            return msgspec.json.decode(await response.read(), type=dict[str, Any])
+
+    @contextlib.asynccontextmanager
+    async def _call(
+        self, method: str, path: str, body: bytes | None = None, key: str = "api_key"
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """An accepted request. Leaving it unread drops the connection, which aborts it."""
+        try:
+            async with await self._until_accepted(method, path, body, key) as response:
+                yield response
+        except TimeoutError as error:
+            raise Unavailable(f"timed out waiting for {self._url}") from error
+        except aiohttp.ClientPayloadError as error:
+            raise Unavailable(f"the reply from {self._url} was cut short") from error
+        except aiohttp.ClientError as error:
+            raise Unavailable(f"the connection to {self._url} failed: {error}") from error
+        except msgspec.DecodeError as error:
+            raise EngineError(f"the reply from {self._url} is not kvtier's: {error}") from None
+
+    async def _until_accepted(
+        self, method: str, path: str, body: bytes | None, key: str
+    ) -> aiohttp.ClientResponse:
+        headers = {"Content-Type": "application/json"}
+        if self._keys[key]:
+            headers["Authorization"] = f"Bearer {self._keys[key]}"
+        retries, backoff = 0, _FIRST_BACKOFF
+        while self._session:
+            response = await self._session.request(
+                method, self._url + path, data=body, headers=headers
+            )
+            if response.status == 200:
+                return response
+            async with response:
+                error = await _refusal(response, key)
+            wait = _retry_after(response)
+            passing = response.status in (429, 503) and wait <= _LONGEST_RETRY_AFTER
+            if not passing or retries >= self._max_retries:
+                raise error
+            # Jitter, so that calls which were turned away together do not come back together.
+            await asyncio.sleep(wait + random.uniform(backoff / 2, backoff))
+            retries, backoff = retries + 1, min(2 * backoff, _LONGEST_BACKOFF)
+        raise Unavailable("the client is not open: use it in an `async with` block")
+
+
+# Requests
+
+
+def _encode(prompt: Prompt, params: SamplingParams) -> bytes:
+    """Refuses, as `Engine` would, what JSON would change on the way or cannot carry."""
+    if isinstance(prompt, bytes) or not isinstance(prompt, Sequence | Chat):
+        raise InvalidRequest("a prompt is text, token ids, messages or a Chat", "prompt")
+    for name in ("stop", "cache_salt"):
+        check_unicode(getattr(params, name), name)
+    checked(params, SamplingParams)
+    return b'{"prompt":%b,"params":%b}' % (
+        _to_json(prompt, "prompt"),
+        _to_json(params, "structured_outputs"),  # its schema is all that was left unchecked
+    )
+
+
+def _to_json(value: object, param: str) -> bytes:
+    try:
+        return json.dumps(value, default=_plain, allow_nan=False, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise InvalidRequest(f"{param}: the text has a lone surrogate", param) from None
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{param}: {error}", param) from None
+
+
+def _plain(value: object) -> object:
+    match value:
+        case msgspec.Struct():  # without defaults, which an older server may have no field for
+            fields, defaults = msgspec.structs.asdict(value), _defaults(type(value))
+            return {name: item for name, item in fields.items() if item != defaults[name]}
+        case Integral():
+            return int(value)
+        case Mapping():
+            return dict(value)
+        case Sequence() if not isinstance(value, bytes):
+            return list(value)
+    raise TypeError(f"JSON cannot carry a value of type {type(value).__name__}")
+
+
+@functools.cache
+def _defaults(kind: type[msgspec.Struct]) -> dict[str, Any]:
+    return {
+        field.name: field.default_factory() if callable(field.default_factory) else field.default
+        for field in msgspec.structs.fields(kind)
+    }
+
+
+# Replies
+
+
+class _Problem(msgspec.Struct):
+    message: str
+    param: str | None = None
+    code: str | None = None
+
+
+class _Failure(msgspec.Struct):
+    error: _Problem | None = None
+    status: int = 500
+    """Given in a stream, whose own status has already been sent."""
+
+
+async def _events(content: aiohttp.StreamReader) -> AsyncGenerator[bytes, None]:
+    """The data of each server-sent event. aiohttp's own line reader refuses long lines."""
+    pending, data = bytearray(), []
+    async for chunk in content.iter_any():
+        pending += chunk
+        if b"\n" not in chunk:
+            continue
+        *lines, pending = pending.split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:"):
+                data.append(line.removeprefix(b"data:"))
+            elif data and not line.strip():
+                yield b"\n".join(data)
+                data = []
+
+
+def _delta(event: bytes) -> Delta:
+    failure = msgspec.json.decode(event, type=_Failure)
+    if failure.error:
+        raise _error(failure.status, failure.error)
+    return msgspec.json.decode(event, type=Delta)
+
+
+async def _refusal(response: aiohttp.ClientResponse, key: str) -> EngineError:
+    if response.status == 401:
+        return EngineError(f"{key} is missing or wrong: {response.url} answered 401")
+    problem = None
+    with contextlib.suppress(msgspec.DecodeError, UnicodeError):  # a proxy's page, perhaps
+        problem = msgspec.json.decode(await response.read(), type=_Failure).error
+    if problem is None or (response.status == 404 and problem.code is None):
+        problem = _Problem(f"{response.url} answered {response.status} {response.reason}")
+    return _error(response.status, problem)
+
+
+def _error(status: int, problem: _Problem) -> EngineError:
+    match status:
+        case 400 | 413:
+            return InvalidRequest(problem.message, problem.param, problem.code)
+        case 429:
+            return Overloaded(problem.message)
+        case 502 | 503 | 504:
+            return Unavailable(problem.message)
+    return EngineError(problem.message)
+
+
+def _retry_after(response: aiohttp.ClientResponse) -> float:
+    try:
+        return max(0.0, float(response.headers.get("Retry-After", 0)))
+    except ValueError:
+        return 0.0

@@ -1,0 +1,42 @@
+"""The route that carries `server.client.Client`'s requests, in the engine's own types. Internal."""
+
+import contextlib
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from engine import Chat, EngineError, SamplingParams
+from engine.front import Front
+from server.openai.errors import error_body, status_of
+from server.wire import EventStream, convert_body, read_body
+
+
+class NativeRequest(msgspec.Struct, forbid_unknown_fields=True):
+    """Each part is converted by itself, so that a refusal names its field as `Engine` would."""
+
+    prompt: str | list[Any] | dict[str, Any]
+    params: dict[str, Any] = {}
+
+
+class Native:
+    def __init__(self, front: Front) -> None:
+        self._front = front
+
+    def routes(self) -> list[web.RouteDef]:
+        return [web.post("/native/generate", self.generate)]
+
+    async def generate(self, request: web.Request) -> web.StreamResponse:
+        """One event for each delta."""
+        body = await read_body(request, NativeRequest)
+        prompt = convert_body(body.prompt, Chat) if isinstance(body.prompt, dict) else body.prompt
+        job = await self._front.prepare(prompt, convert_body(body.params, SamplingParams))
+        events = EventStream(request)
+        with contextlib.suppress(ConnectionResetError):
+            await events.relay(self._front.stream(job), _error_event)
+        return events.response
+
+
+def _error_event(error: EngineError) -> dict[str, Any]:
+    status = status_of(error)
+    return error_body(status, str(error), error) | {"status": status}
