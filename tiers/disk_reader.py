@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from tiers.backoff import Backoff
 from tiers.disk_store import DiskStore
@@ -66,8 +66,8 @@ class DiskReader:
     async def _load_one(self, page: PageRef, slot: int) -> int | Miss:
         pool, view = self._host.pool, self._host.arena.view(slot)
         reading = self._start(lambda store: _read(store, page.key, view))
-        outcome = await self._outcome(reading)
-        if outcome is True:
+        outcome = await self._outcome(reading) or "unavailable"
+        if outcome == "read":
             pool.publish(slot, page.key, page.host_rank, page.hint)
             return slot
         if reading.done():
@@ -75,9 +75,7 @@ class DiskReader:
         else:  # a read past its deadline may still write to the slot
             reading.add_done_callback(lambda _: pool.release([slot]))
         self.damaged += outcome == "damaged"
-        return (
-            "damaged" if outcome == "damaged" else "unavailable" if outcome is None else "evicted"
-        )
+        return outcome
 
     def _start(self, use: Callable[[DiskStore], T]) -> asyncio.Future[T]:
         store = self._writer.store
@@ -94,8 +92,8 @@ class DiskReader:
             return None
 
 
-def _read(store: DiskStore, key: bytes, page: memoryview) -> bool | Miss:
+def _read(store: DiskStore, key: bytes, page: memoryview) -> Literal["read"] | Miss:
     try:
-        return store.read(key, page)
+        return "read" if store.read(key, page) else "evicted"
     except DamagedPage:
         return "damaged"

@@ -21,6 +21,8 @@ from tiers.pages import PageRef
 
 T = TypeVar("T")
 
+STUCK_SECONDS = 10.0
+
 _BATCH_BYTES = 32 << 20  # bounds how long another process waits for the index
 _MAX_BACKLOG = 1 << 16
 _OPEN_SECONDS = 2.0
@@ -132,7 +134,10 @@ class DiskWriter:
             entries.append(Entry(key, page.disk_rank, page.hint, data))
             slots += [] if slot is None else [slot]
         self._writing = len(entries)
+        stuck = TimeoutError(f"a write has taken {STUCK_SECONDS} seconds")
+        alarm = asyncio.get_running_loop().call_later(STUCK_SECONDS, self.health.failed, stuck)
         saved = await self._attempt(lambda store: store.save(entries))
+        alarm.cancel()
         self._writing = 0
         self._host.pool.release(slots)
         if saved is None:

@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from tiers.disk_reader import DiskReader
 from tiers.disk_writer import DiskWriter
 from tiers.host import HostTier
 from tiers.pages import DiskStats, MemoryStats, Miss, PageRef, Tier
-from tiers.transfers import Transfers
+from tiers.transfers import Pair, Transfers
 
 _WINDOW_BYTES = 32 << 20
 _MAX_WINDOW_PAGES = 128
@@ -34,6 +35,7 @@ class TierManager:
             1, min(_WINDOW_BYTES // host.page_bytes, _MAX_WINDOW_PAGES, host.pool.size // 4)
         )
         self._windows_from_disk = asyncio.Semaphore(2)
+        self._one_prefetch = asyncio.Lock()
         self._one_store = asyncio.Lock()
         self._prefetched: dict[int, bytes] = {}  # by slot, which bounds it
         self._clearing = 0
@@ -45,16 +47,13 @@ class TierManager:
         async with asyncio.TaskGroup() as uploads:
             while len(tiers) < len(pages) and miss is None:
                 rest = pages[len(tiers) :]
-                slots, source = self._hold_leading(rest), "host"
-                if not slots:
-                    (slots, miss), source = await self._read(rest, compute_seconds_per_page), "disk"
+                if slots := self._hold_leading(rest):
+                    tiers += map(self._source, rest, slots)
+                else:
+                    slots, miss = await self._read(rest, compute_seconds_per_page)
+                    tiers += ["disk"] * len(slots)
                 if not slots:
                     break
-                for page, slot in zip(rest, slots, strict=False):
-                    early = self._prefetched.pop(slot, None) == page.key
-                    tiers.append(
-                        "host" if source == "host" and self._host.caching and not early else "disk"
-                    )
                 upload = uploads.create_task(self._upload(rest, slots))
                 if self._host.pool.available < self._window:
                     await upload
@@ -63,14 +62,15 @@ class TierManager:
     async def prefetch(self, pages: Sequence[PageRef], compute_seconds_per_page: float) -> None:
         """Bring pages from disk to the host, for a request that is still waiting."""
         rest = pages[: self._host.pool.size // 4 if self._host.caching else 0]
-        while rest and self._host.pool.has_room_for(rest[0].host_rank, rest[0].hint):
-            if not (slots := self._hold_leading(rest)):
-                slots, _ = await self._read(rest, compute_seconds_per_page)
-                self._prefetched.update(zip(slots, (page.key for page in rest), strict=False))
-            if not slots:
-                return
-            self._host.pool.release(slots)
-            rest = rest[len(slots) :]
+        async with self._one_prefetch:  # which leaves admitted requests a share of the disk
+            while rest and self._host.pool.has_room_for(rest[0].host_rank, rest[0].hint):
+                if not (slots := self._hold_leading(rest)):
+                    slots, _ = await self._read(rest, compute_seconds_per_page)
+                    self._prefetched.update(zip(slots, (page.key for page in rest), strict=False))
+                if not slots:
+                    return
+                self._host.pool.release(slots)
+                rest = rest[len(slots) :]
 
     async def store(self, pages: Sequence[PageRef]) -> None:
         """Write pages through. This waits for the copy to the host, and never for the disk."""
@@ -82,18 +82,8 @@ class TierManager:
                     missing.append(page)
                 else:
                     pool.promote(page.key, page.host_rank, page.hint)
-            fresh = []
-            for page in missing:
-                # On its way to disk, a page borrows a slot even if the host would not keep it.
-                if not (
-                    pool.available if self._writer else pool.has_room_for(page.host_rank, page.hint)
-                ):
-                    break
-                fresh += pool.allocate(1)
-            fresh.sort()
-            await self._transfers.to_host(
-                [(p.page, s) for p, s in zip(missing, fresh, strict=False)]
-            )
+            fresh = sorted(pool.allocate(1)[0] for _ in takewhile(self._has_slot_for, missing))
+            await self._transfers.to_host(_pairs(missing, fresh))
             for page, slot in zip(missing, fresh, strict=False):
                 pool.publish(slot, page.key, page.host_rank, page.hint)
             if self._writer:
@@ -140,6 +130,16 @@ class TierManager:
         finally:
             self._clearing -= 1
 
+    def _has_slot_for(self, page: PageRef) -> bool:
+        """On its way to disk, a page borrows a slot even if the host would not keep it."""
+        pool = self._host.pool
+        return pool.available > 0 if self._writer else pool.has_room_for(page.host_rank, page.hint)
+
+    def _source(self, page: PageRef, slot: int) -> Tier:
+        """A page that is in the host only because the disk has just had it counts as the disk's."""
+        prefetched = self._prefetched.pop(slot, None) == page.key
+        return "host" if self._host.caching and not prefetched else "disk"
+
     def _hold_leading(self, pages: Sequence[PageRef]) -> list[int]:
         slots = []
         for page in pages:
@@ -177,5 +177,9 @@ class TierManager:
         return slots, None if slots else "unavailable"
 
     async def _upload(self, pages: Sequence[PageRef], slots: list[int]) -> None:
-        await self._transfers.to_device([(p.page, s) for p, s in zip(pages, slots, strict=False)])
+        await self._transfers.to_device(_pairs(pages, slots))
         self._host.pool.release(slots)
+
+
+def _pairs(pages: Sequence[PageRef], slots: list[int]) -> list[Pair]:
+    return [(page.page, slot) for page, slot in zip(pages, slots, strict=False)]

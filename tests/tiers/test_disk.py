@@ -127,3 +127,17 @@ async def test_a_stuck_disk_takes_half_of_the_host_at_most_and_skips_the_rest(
     moving.set()
     await writer.flush()
     assert (writer.written, writer.skipped, host.pool.available) == (8, 32, 8)
+
+
+async def test_a_write_that_hangs_is_reported_once(tmp_path, monkeypatch, caplog):
+    moving, save = threading.Event(), DiskStore.save
+    monkeypatch.setattr(DiskStore, "save", lambda *args: moving.wait() and save(*args))
+    monkeypatch.setattr("tiers.disk_writer.STUCK_SECONDS", 0.01)
+    writer = DiskWriter(tmp_path, CAP, HostTier(4, PAGE))
+    await writer.open()
+    writer.add([PageRef(key(0), 0, 1, 1)])
+    while not writer.health.failing:
+        await asyncio.sleep(0.01)
+    moving.set()
+    await writer.flush()
+    assert [record.levelname for record in caplog.records] == ["WARNING"]
