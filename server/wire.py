@@ -41,10 +41,14 @@ def json_response(content: Any, status: int = 200) -> web.Response:
 
 
 class EventStream:
-    """Nothing is sent until the first event, so an early failure can still set the status."""
+    """Nothing is sent until the first event, so an early failure can still set the status.
 
-    def __init__(self, request: web.Request) -> None:
+    In a `named` stream, each event's `type` is also its name.
+    """
+
+    def __init__(self, request: web.Request, named: bool = False) -> None:
         self._request = request
+        self._named = named
         self.response = web.StreamResponse(
             headers={
                 "Content-Type": "text/event-stream",
@@ -70,9 +74,10 @@ class EventStream:
         data = msgspec.json.encode(event)
         if not data.isascii():  # some clients split lines at U+2028 and its like
             data = json.dumps(msgspec.to_builtins(event), separators=(",", ":")).encode()
-        await self.send_raw(data)
+        await self.send_raw(data, event["type"] if self._named else None)
 
-    async def send_raw(self, data: bytes) -> None:
+    async def send_raw(self, data: bytes, name: str | None = None) -> None:
         if not self.response.prepared:
             await self.response.prepare(self._request)
-        await self.response.write(b"data: %b\n\n" % data)
+        heading = f"event: {name}\n".encode() if name else b""
+        await self.response.write(b"%bdata: %b\n\n" % (heading, data))
