@@ -3,7 +3,7 @@
 import contextlib
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,7 +17,10 @@ from server.wire import decode_json
 
 class Output:
     def __init__(self, path: Path, file: BinaryIO) -> None:
+        self.written = 0
+        self.on_write: Callable[[], object] = lambda: None
         self.failures = 0
+        """Those of earlier runs too."""
         self.first_error: dict[str, object] | None = None
         self._path = path
         self._file = file
@@ -45,6 +48,8 @@ class Output:
         self._file.write(record.encode())
         self._file.flush()
         self._count(record)
+        self.written += 1
+        self.on_write()
 
     def _recall(self, data: bytes, backlog: Backlog) -> bool:
         try:

@@ -2,22 +2,23 @@
 
 import asyncio
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from engine.errors import EngineError, InvalidRequest, Unavailable
 from engine.front import Front
 from engine.text.job import Job
 from server.batch.backlog import Backlog
+from server.batch.output import Output
 from server.batch.records import Record, failure, success
 from server.batch.requests import Line, prepare
 from server.openai.exchange import Exchange
 
 
 class Runner:
-    def __init__(self, front: Front, model: str, write: Callable[[Record], None]) -> None:
+    def __init__(self, front: Front, model: str, output: Output) -> None:
         self._front = front
         self._model = model
-        self._write = write
+        self._output = output
         self._running: dict[asyncio.Task[Record], int] = {}
         """Each request in the engine, and how many sequences it has there."""
         # Enough are waiting to fill any place that comes free, but never more than may wait.
@@ -47,7 +48,7 @@ class Runner:
         try:
             return await prepare(self._front, self._model, line)
         except InvalidRequest as error:
-            self._write(failure(line, error))
+            self._output.write(failure(line, error))
             return None
 
     async def _drain_to(self, sequences: int) -> None:
@@ -56,7 +57,7 @@ class Runner:
             done, _ = await asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
                 del self._running[task]
-                self._write(task.result())
+                self._output.write(task.result())
 
 
 async def _record(line: Line, exchange: Exchange) -> Record:

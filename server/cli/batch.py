@@ -15,7 +15,6 @@ from engine.front import open_front
 from server.batch.backlog import Backlog
 from server.batch.lines import read_lines
 from server.batch.output import Output, open_output
-from server.batch.records import Record
 from server.batch.runner import Runner
 from server.cli.flags import add_engine_arguments, engine_config
 
@@ -63,15 +62,11 @@ def _run(config: EngineConfig, model: str, source: Path, target: Path) -> None:
 
 
 async def _answer(config: EngineConfig, model: str, backlog: Backlog, output: Output) -> None:
-    total, answered = backlog.total, backlog.answered
     async with open_front(config) as front:
-        with tqdm(desc="answering", total=total, initial=answered, unit="line") as progress:
-
-            def write(record: Record) -> None:
-                output.write(record)
-                progress.update()
-
-            runner = Runner(front, model, write)
-            lines = tqdm(backlog.unanswered(), "sorting", total - answered, False, unit="line")
-            await runner.sort(lines, backlog)
+        runner = Runner(front, model, output)
+        left = backlog.total - backlog.answered
+        await runner.sort(tqdm(backlog.unanswered(), "sorting", left, unit="line"), backlog)
+        done = backlog.answered + output.written
+        with tqdm(desc="answering", total=backlog.total, initial=done, unit="line") as progress:
+            output.on_write = progress.update
             await runner.answer(backlog.queued())

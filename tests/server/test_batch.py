@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 import subprocess
 import sys
 import time
@@ -110,7 +111,7 @@ def test_a_bad_line_gives_an_error_record_with_its_number(mixed):
     }
     statuses = [r["response"] and r["response"]["status_code"] for _, r in sorted(failed.items())]
     assert statuses == [None] * 8 + [400, 404, 400, 429]
-    assert "38/38" in log
+    assert re.search("answering: 100%.* 38/38", log)
     assert "has 38 results: 0 from earlier runs, 12 failed" in log
 
 

@@ -98,6 +98,13 @@ async def test_a_stream_adds_up_to_the_whole_choices(client):
     assert choices[2].usage.completion_tokens == 40
 
 
+async def test_the_logprob_of_a_token_that_was_ruled_out_survives_json(client):
+    asked = params(top_k=1, logprobs=3, logprobs_mode="processed_logprobs")
+    (_, best), *others = (await client.generate("a", asked)).logprobs[0].top
+    assert best == 0
+    assert all(logprob < -100 for _, logprob in others)
+
+
 async def test_warm_fills_the_cache_under_its_salt_and_clear_empties_it(client):
     async def cached(salt):
         reply = await client.generate(prompt(65), params(cache_salt=salt, cache_store=False))
@@ -118,7 +125,7 @@ async def test_leaving_early_aborts_the_request(server, client, how):
     else:
         task = asyncio.create_task(client.generate([1], ENDLESS))
         while not (await client.stats())["running"]:
-            pass
+            assert not task.done()
         task.cancel()
     after = (await asyncio.to_thread(server.settle))["generated_tokens"]
     assert after - before < 1000
