@@ -21,10 +21,12 @@ def single(characters: Iterable[str]) -> Ranges:
 
 
 def one_of(ranges: Ranges) -> str:
-    """A wide class is written by what it lacks, which xgrammar repeats a hundred times faster."""
-    wide = ranges[-1][1] == UNICODE[-1][1]
-    listed = without([(0, UNICODE[-1][1])], ranges) if wide else ranges
-    return "[" + "^" * wide + "".join(f"{_escape(lo)}-{_escape(hi)}" for lo, hi in listed) + "]"
+    return f"[{_spans(ranges)}]"
+
+
+def none_but(ranges: Ranges) -> str:
+    """Equal to `one_of`, but xgrammar often counts a negated class with far fewer masks."""
+    return f"[^{_spans(without([(0, 0x10FFFF)], ranges))}]"
 
 
 def literal(text: str) -> str:
@@ -37,6 +39,10 @@ def either(options: Iterable[str]) -> str:
 
 def times(least: int, most: int | None) -> str:
     return f"{{{least},{'' if most is None else most}}}"
+
+
+def _spans(ranges: Ranges) -> str:
+    return "".join(f"{_escape(low)}-{_escape(high)}" for low, high in ranges)
 
 
 def _escape(code: int) -> str:

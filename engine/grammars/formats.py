@@ -12,8 +12,8 @@ _HOST = rf"({_LABEL}\.){{1,4}}[a-zA-Z]{{2,12}}"
 _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _HEX = "[0-9a-fA-F]"
 _GROUP = rf"{_HEX}{{1,4}}"
-_URI_PART = r"[\w.~!$&'()*+,;=:@/?-]*"
-_URI = rf"[a-z][a-z0-9+.-]{{0,15}}:(//[a-zA-Z0-9.-]+(:\d{{1,4}})?([/?]{_URI_PART})?|\w{_URI_PART})"
+# One long repeat only: beside a maxLength, which pydantic's URLs have, each costs seconds.
+_URI = r"[a-z][a-z0-9]{0,9}://[a-z0-9.-]{1,48}(:\d{1,5})?([/?][\w.~!$&'()*+,;=:@/?-]*)?"
 
 
 def _uuid(version: str, variant: str) -> str:
@@ -32,7 +32,7 @@ PATTERNS = {
         rf"({_GROUP}:){{7}}{_GROUP}"
         rf"|({_GROUP}(:{_GROUP}){{0,3}})?::({_GROUP}(:{_GROUP}){{0,2}})?"
     ),
-    "uri": rf"{_URI}(#{_URI_PART})?",
+    "uri": _URI,
     "uuid": _uuid(_HEX, _HEX),
     **{f"uuid{version}": _uuid(version, "[89abAB]") for version in "1345678"},
 }

@@ -143,30 +143,30 @@ class _Writer:
         if least == 0 and not required:
             self.rules.add(rule, '"{"', _SPACE, '"}"')
 
-        # One rule for what may follow, for each count of members so far that must be told apart.
-        enough = max(least, 1) if most is None else most
+        # A state is the members still to come. There is one for each count that must be told apart.
+        enough = least if most is None else most
         states = {0: self.rules.new()}
         self.rules.add(rule, '"{"', _SPACE, states[0], _SPACE, '"}"')
+        owed = len(required)
         for name in names:
             member = self._member(shape, name)
+            owed -= name in required
             following: dict[int, str] = {}
             for count, state in states.items():
                 if member and count != most:
-                    comma = ('","', _SPACE) if count else ()
-                    after = self._state(following, min(count + 1, enough))
-                    self.rules.add(state, *comma, *member, after)
+                    tail = self._more(self._state(following, min(count + 1, enough)))
+                    if not owed and count + 1 >= least:
+                        self.rules.add(tail, '""')
+                    self.rules.add(state, *member, tail)
                 if name not in required:
                     self.rules.add(state, self._state(following, count))
             states = following
 
         for count, state in states.items():
-            if count >= max(least, 1):
-                self.rules.add(state, '""')
             if extra and count != most and count + 1 >= least:  # extras may all be one key
-                first = self._more(extra) if count else extra
-                self.rules.add(state, first)
+                self.rules.add(state, extra)
                 if (room := None if most is None else most - count - 1) != 0:
-                    self.rules.add(state, first, self._more(extra) + times(1, room))
+                    self.rules.add(state, extra, self._more(extra) + times(1, room))
 
     def _state(self, states: dict[int, str], count: int) -> str:
         if count not in states:

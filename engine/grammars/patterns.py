@@ -11,7 +11,17 @@ import re._parser as sre  # type: ignore[import-not-found]
 from collections.abc import Callable
 from typing import Any
 
-from engine.grammars.ebnf import UNICODE, Ranges, either, literal, one_of, single, times, without
+from engine.grammars.ebnf import (
+    UNICODE,
+    Ranges,
+    either,
+    literal,
+    none_but,
+    one_of,
+    single,
+    times,
+    without,
+)
 
 _ESCAPED = '"\\\n\r\t\b\f'
 UNESCAPED = without(UNICODE, [(0, 0x1F), *single('"\\')])
@@ -112,9 +122,10 @@ class _Writer:
     def _repeat(self, tree: Any, least: int, most: int | None) -> str:
         """Counting anything but a plain class is slow, so what is counted has no escapes."""
         counted = body = f"({self.sequence(tree, False, False)})"
-        if self._spell is _json_character and len(tree) == 1 and tree[0][0] in _CLASSES:
-            raw = _unescaped(_characters(*tree[0]))
-            counted = one_of(raw) if raw else body
+        if len(tree) == 1 and tree[0][0] in _CLASSES:
+            ranges = _characters(*tree[0])
+            if raw := _unescaped(ranges) if self._spell is _json_character else ranges:
+                counted = none_but(raw)
         if most is None and least <= _UNROLLED:
             return f"{counted} " * least + f"{body}*"
         return '""' if most == 0 else counted + times(least, most)
@@ -139,7 +150,7 @@ def _characters(kind: Any, value: Any) -> Ranges:
         return without(UNICODE, [(value, value)])
     members = value if kind is sre.IN else [(kind, value)]
     negated = members[0][0] is sre.NEGATE
-    listed = [span for member in members[negated:] for span in _member(*member, generous=negated)]
+    listed = [span for sort, member in members[negated:] for span in _member(sort, member, negated)]
     rest = without(UNICODE, listed)
     if ranges := rest if negated else without(UNICODE, rest):
         return ranges

@@ -50,6 +50,10 @@ class Node:
             node = Node(f"{node.path}/{token}", schema, rebased)
         return node
 
+    def own_keywords(self) -> "Node":
+        applicators = ("$ref", "allOf", "anyOf", "oneOf")
+        return Node(self.path, {k: v for k, v in self.schema.items() if k not in applicators})
+
     def children(self, keyword: str) -> list["Node"]:
         count = len(self.schema.get(keyword, ()))
         return [self.child(keyword, index) for index in range(count)]
@@ -174,7 +178,9 @@ class Document:
         """True only if nothing that is written for `ours` satisfies `theirs`."""
         both = ours & theirs
         if (constants := both.constants) is not None:
-            return not any(self.allows(both.nodes, value) for value in constants)
+            # The `oneOf` in question would reject the very overlap that is being looked for.
+            nodes = [node.own_keywords() for node in both.nodes]
+            return not any(self.allows(nodes, value) for value in constants)
         shared = ours.intended_types & theirs.types
         if shared != {"object"} or not depth:
             return not shared
