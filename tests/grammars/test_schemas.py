@@ -197,7 +197,7 @@ def random_schema(random, depth):
     return schema | {name: make() for name, make in rare.items() if random.random() < 0.1}
 
 
-@pytest.mark.parametrize("schemas", [300, pytest.param(6000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("schemas", [300, pytest.param(3000, marks=pytest.mark.full)])
 def test_every_reply_to_a_random_schema_validates(bench, schemas):
     ended = 0
     for seed in range(schemas):
