@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from engine import messages as m
+from engine.actors.child import Child
 from engine.actors.mailbox import Mailbox
-from engine.actors.supervisor import CoreProcess
 from engine.config import EngineConfig
-from engine.errors import EngineError, InvalidRequest
+from engine.errors import EngineError
 from engine.grammars.compiler import GrammarCompiler
-from engine.grammars.spec import Vocabulary
+from engine.grammars.spec import Vocabulary, refusal
 from engine.models.files import locate
 from engine.params import SamplingParams
 from engine.results import Delta, join_choices
@@ -59,8 +59,8 @@ class Front:
         job = await asyncio.to_thread(self.intake.prepare, prompt, params)
         spec = job.chat.structured if job.chat else job.params.structured_outputs
         if spec and (steering := job.recipe.steering):
-            if self.codec.folder is None:
-                raise InvalidRequest("this model has no tokenizer", "structured_outputs")
+            if self.codec.folder is None or not self._vocabulary.end_tokens:
+                raise refusal("a grammar needs a model with a tokenizer and an end token")
             steering.grammar = await self._grammars.compile(
                 spec, job.chat.markers if job.chat else ()
             )
@@ -126,7 +126,8 @@ class Front:
 async def open_front(config: EngineConfig) -> AsyncIterator[Front]:
     """Start an engine. Leaving the block waits for pending writes to reach the disk."""
     inbox: Mailbox[m.ToTokenizer] = Mailbox()
-    core = await CoreProcess.spawn(inbox)  # first, so that it imports torch while the rest goes on
+    # First, so that it imports torch while the rest goes on.
+    core = await Child.spawn("engine.actors.core_main", m.ToFront, inbox)
     running = None
     try:
         folder = await asyncio.to_thread(locate, config.model, config.load_format != "dummy")
@@ -147,7 +148,7 @@ async def open_front(config: EngineConfig) -> AsyncIterator[Front]:
         finally:
             await front.close()
     finally:
-        await core.stop(flush=running is not None)
+        await core.stop(kill=running is None)
         if running:
             running.cancel()
 

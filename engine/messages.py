@@ -157,6 +157,8 @@ class StepResult(Message):
     sampled: list[Logprob]
     scored: list[Logprob]
     seconds: float
+    errors: dict[int, str] = {}
+    """Requests that cannot go on, and why."""
 
 
 # Scheduler to tier manager, and back

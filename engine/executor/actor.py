@@ -5,6 +5,7 @@ from concurrent.futures import Future
 
 from engine import messages as m
 from engine.actors.mailbox import Address, Mailbox
+from engine.errors import EngineError
 from engine.executor.runner import Runner
 from engine.executor.steering import Steerer, Steerers
 from engine.executor.step import Step
@@ -49,7 +50,10 @@ class Executor:
         edits = self._runner.new_edits()
         for row, chunk in enumerate(step.sampling):
             if steerer := self._steerers.get(chunk.request):
-                steerer.write(edits, row)
+                try:
+                    steerer.write(edits, row)
+                except (EngineError, RuntimeError) as error:  # xgrammar raises the second
+                    step.errors[chunk.request] = str(error)
         return [forward, self._runner.sample(step, edits)]
 
     async def _report(self, step: Step, parts: list[Future[float]]) -> None:
@@ -60,7 +64,7 @@ class Executor:
             for chunk, token in zip(step.sampling, sampled, strict=True):
                 if steerer := self._steerers.get(chunk.request):
                     steerer.accept(token.token_id)
-        self._scheduler.send(m.StepResult(sampled, scored, seconds))
+        self._scheduler.send(m.StepResult(sampled, scored, seconds, step.errors))
 
     async def _prepare(self, submit: m.Submit) -> None:
         assert submit.recipe.steering

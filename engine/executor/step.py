@@ -27,6 +27,7 @@ class Step:
     graph: Graph | None
     staged: Staged
     logits: Tensor | None = None
+    errors: dict[int, str] = field(default_factory=dict)
     _reported_rows: list[int] = field(default_factory=list)
     _reported: Scores | None = None
     _scored: list[Scores] = field(default_factory=list)

@@ -1,19 +1,16 @@
 """Compiling grammars, from the front's side. xgrammar cannot be interrupted, but a process can."""
 
 import asyncio
-import contextlib
 import hashlib
 import json
-import os
-import socket
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
-from engine.actors.mailbox import Link, Mailbox
+from engine.actors.child import Child
+from engine.actors.mailbox import Mailbox
 from engine.errors import EngineError, Overloaded, Unavailable
 from engine.grammars.cache import SizedCache
 from engine.grammars.spec import CompiledGrammar, StructuredOutputs, Vocabulary, refusal
@@ -105,7 +102,7 @@ class GrammarCompiler:
             del self._jobs[key]
 
     async def _started(self) -> "_Process":
-        if self._process and self._process.alive:
+        if self._process and self._process.child.alive:
             return self._process
         await self._stop()
         fault = "it died"
@@ -135,55 +132,25 @@ class GrammarCompiler:
 
     async def _stop(self) -> None:
         if self._process:
-            await self._process.kill()
+            await self._process.child.stop(kill=True)
             self._process = None
 
 
+@dataclass
 class _Process:
-    """It ends by itself when `link` closes, so it never outlives the front."""
-
-    def __init__(self, child: asyncio.subprocess.Process, link: Link, inbox: Mailbox[Any]) -> None:
-        self._child = child
-        self._link = link
-        self._inbox = inbox
+    child: Child
+    inbox: Mailbox[Any]
 
     @classmethod
     async def spawn(cls) -> "_Process":
-        ours, theirs = socket.socketpair()
         inbox: Mailbox[Any] = Mailbox()
-        link = Link(Answer, inbox)
-        with theirs:
-            await link.connect(ours)  # first, so that closing `theirs` is all that a failure needs
-            child = await asyncio.create_subprocess_exec(
-                *(
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "engine.grammars.compiler_main",
-                    str(theirs.fileno()),
-                ),
-                stdin=asyncio.subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                start_new_session=True,
-            )
-        return cls(child, link, inbox)
-
-    @property
-    def alive(self) -> bool:
-        return self._child.returncode is None
+        return cls(await Child.spawn("engine.grammars.compiler_main", Answer, inbox), inbox)
 
     async def ask(self, question: Setup | bytes) -> Answer | None:
         """None if the process has died."""
-        self._link.send(question)
-        answer, *_ = await self._inbox.receive()
+        self.child.link.send(question)
+        answer, *_ = await self.inbox.receive()
         return answer if isinstance(answer, Answer) else None
-
-    async def kill(self) -> None:
-        self._link.close()
-        with contextlib.suppress(ProcessLookupError):
-            self._child.kill()
-        await self._child.wait()
 
 
 def _encode(spec: StructuredOutputs) -> tuple[bytes, bytes]:

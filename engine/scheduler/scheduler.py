@@ -98,7 +98,7 @@ class Scheduler:
             if chunk.samples:
                 token = next(sampled)
                 if not sequence.finished:
-                    outputs.append(self._advance(sequence, token))
+                    outputs.append(self._advance(sequence, token, result.errors.get(chunk.request)))
             self.cache.publish(sequence, chunk.start + len(chunk.tokens))
             self._retire_if_done(sequence)
         self.cache.observe_step(computed, result.seconds)
@@ -179,11 +179,13 @@ class Scheduler:
         self._waiting.add(victim)
         self._preemptions += 1
 
-    def _advance(self, sequence: Sequence, token: Logprob) -> Output:
+    def _advance(self, sequence: Sequence, token: Logprob, error: str | None) -> Output:
         scores, sequence.prompt_logprobs = sequence.prompt_logprobs, []
         if not all(math.isfinite(entry.logprob) for entry in (token, *scores)):
-            sequence.finished, sequence.shared = True, False
-            return Output(sequence.request, [], error="the model's logits are not finite")
+            error, sequence.shared = "the model's logits are not finite", False
+        if error:
+            sequence.finished = True
+            return Output(sequence.request, [], error=error)
         finish = sequence.append(token.token_id)
         sequence.finished = finish is not None
         reuse = sequence.reuse if sequence.generated == 1 else None

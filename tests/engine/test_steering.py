@@ -7,7 +7,9 @@ import pytest
 import torch
 import transformers
 
+from engine import EngineError
 from engine.executor import step
+from engine.executor.steering import Steerer
 from engine.messages import Steering
 from tests.support.core import open_core
 from tests.support.models import prompt
@@ -110,6 +112,17 @@ async def test_only_the_first_token_is_held_to_the_allowed_set(core):
     answers = await asyncio.gather(*work)
     assert {answer.tokens[0] for answer in answers} == {1, 258}
     assert len({answer.tokens[1] for answer in answers}) > 2
+
+
+async def test_steering_that_fails_ends_only_its_request(core, monkeypatch):
+    def dead_end(*_):
+        raise EngineError("no token can continue")
+
+    monkeypatch.setattr(Steerer, "write", dead_end)
+    work = core.generate([1], steering=Steering()), core.generate(PROMPT, 30)
+    failed, sound = await asyncio.gather(*work, return_exceptions=True)
+    assert (str(failed), len(sound.tokens)) == ("no token can continue", 30)
+    await core.settle()
 
 
 async def test_a_steered_neighbour_changes_no_bit(core):

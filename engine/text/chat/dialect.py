@@ -24,6 +24,8 @@ _MAY_CALL = (
     "The results will be sent to you. When you have them, or when no function is needed, "
     "answer the user in plain text."
 )
+# Without this, a small model answers a result with the same call again.
+_AFTER_RESULTS = "\n\nIf this is all you need, answer my question now in a plain sentence."
 
 
 class Dialect:
@@ -179,7 +181,7 @@ def _results_from_user(messages: list[Message]) -> list[Message]:
         for message in messages
     ]
     return [
-        _says("user", message["content"]) if message["role"] == "tool" else message
+        _says("user", message["content"] + _AFTER_RESULTS) if message["role"] == "tool" else message
         for message in _joined(worded, "tool")
     ]
 

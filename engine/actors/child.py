@@ -1,0 +1,45 @@
+"""A process of ours, from its parent's side."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import sys
+from typing import Any, Self
+
+from engine.actors.mailbox import Address, Link
+
+
+class Child:
+    """It ends by itself when `link` closes, so it never outlives its parent."""
+
+    def __init__(self, process: asyncio.subprocess.Process, link: Link) -> None:
+        self.link = link
+        self._process = process
+
+    @classmethod
+    async def spawn(cls, module: str, incoming: Any, inbox: Address[Any]) -> Self:
+        """Run `module` with its end of a socket. Its `incoming` messages go to `inbox`."""
+        ours, theirs = socket.socketpair()
+        link = Link(incoming, inbox)
+        with theirs:
+            await link.connect(ours)  # first, so that closing `theirs` is all that a failure needs
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", module, str(theirs.fileno())),
+                stdin=asyncio.subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                start_new_session=True,  # Ctrl-C is for the parent, which then stops its children
+            )
+        return cls(process, link)
+
+    @property
+    def alive(self) -> bool:
+        return self._process.returncode is None
+
+    async def stop(self, kill: bool) -> None:
+        self.link.close()
+        if kill:
+            with contextlib.suppress(ProcessLookupError):
+                self._process.kill()
+        await self._process.wait()
