@@ -7,8 +7,12 @@ from engine.front import Front
 from server.access import require_keys
 from server.admin import Admin
 from server.config import ServerConfig
+from server.native import Native
 from server.openai.errors import errors_as_json
+from server.openai.responses.routes import Responses
 from server.openai.routes import OpenAI
+from server.openapi import openapi
+from server.tgi.routes import Tgi
 from server.wire import json_response
 
 MAX_BODY = 32 << 20
@@ -28,5 +32,9 @@ def create_app(front: Front, config: ServerConfig, model: str) -> web.Applicatio
     )
     app.add_routes([web.get("/health", health), web.get("/stats", stats)])
     app.add_routes(OpenAI(front, config.served_model_name or model).routes())
+    app.add_routes(Responses(front, config.served_model_name or model).routes())
+    app.add_routes(Native(front).routes())
+    app.add_routes(Tgi(front, config.served_model_name or model).routes())
     app.add_routes(Admin(front).routes())
+    app.add_routes([web.get("/openapi.json", openapi)])
     return app
