@@ -35,6 +35,9 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     tool_call_parser: Annotated[
         str | None, about("model", "the format of tool calls (default: from the chat template)")
     ] = None
+    trust_remote_code: Annotated[
+        bool, about("model", "let the tokenizer run code from the model's folder")
+    ] = False
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],
         about("model", "type of the weights; float32 widens the KV cache too"),
@@ -65,6 +68,12 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         Count | None, about("batching", "most tokens in one step (default: 512, GPU 8192)")
     ] = None
     max_queued: Annotated[Count, about("batching", "most requests that wait for a turn")] = 4096
+    max_queued_tokens: Annotated[
+        Count, about("batching", "most prompt tokens that wait for their first output")
+    ] = 1 << 23
+    step_timeout: Annotated[
+        float, about("batching", "seconds without a step before the core is restarted"), Meta(gt=0)
+    ] = 120.0
 
     page_size: Annotated[Literal[16, 32, 64, 128, 256], about("cache", "tokens in a page")] = 16
     device_cache_tokens: Annotated[

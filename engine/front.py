@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from engine import messages as m
-from engine.actors.child import Child
 from engine.actors.mailbox import Mailbox
+from engine.actors.supervisor import Supervisor
 from engine.config import EngineConfig
-from engine.errors import EngineError
+from engine.errors import EngineError, InvalidRequest, Unavailable
 from engine.grammars.compiler import GrammarCompiler
 from engine.grammars.spec import Vocabulary, refusal
 from engine.models.files import locate
@@ -36,7 +36,7 @@ class Front:
         config: EngineConfig,
         text: "_Text",
         core: m.Ready,
-        actor: TokenizerActor,
+        supervisor: Supervisor,
         inbox: Mailbox,
     ) -> None:
         self.config = config
@@ -44,15 +44,18 @@ class Front:
         self.codec = text.codec
         self.intake = Intake(text.codec, text.template, text.defaults, core)
         ends = sorted(self.intake.end_tokens)
-        self._vocabulary = Vocabulary(str(text.codec.folder), core.vocab_size, ends)
+        self._vocabulary = Vocabulary(
+            str(text.codec.folder), core.vocab_size, ends, config.trust_remote_code
+        )
         self._grammars = GrammarCompiler(self._vocabulary)
-        self._actor = actor
+        self._supervisor = supervisor
         self._inbox = inbox
+        self._closed = False
         self._ids = itertools.count()
 
     @property
     def healthy(self) -> bool:
-        return self._actor.alive
+        return self._supervisor.healthy
 
     async def prepare(self, prompt: Prompt, params: SamplingParams) -> Job:
         """Tokenize, check and compile a request, off the event loop. Raises InvalidRequest."""
@@ -94,13 +97,24 @@ class Front:
         return join_choices([delta async for delta in self.stream(*jobs)])
 
     async def stats(self) -> m.Stats:
-        return (await self._ask(m.GetStats(next(self._ids)))).stats
+        """Counts start again from zero when the core is restarted."""
+        stats = (await self._ask(m.GetStats(next(self._ids)))).stats
+        stats.core_restarts = self._supervisor.restarts
+        return stats
+
+    async def profile(self, start: bool) -> str | None:
+        """Start the profiler, or stop it and return the path of its trace."""
+        answer = await self._ask(m.Profile(next(self._ids), start))
+        if answer.error:
+            raise InvalidRequest(answer.error)
+        return answer.trace_file
 
     async def clear_cache(self) -> None:
         if (await self._ask(m.Clear(next(self._ids)))).failed:
             raise EngineError("memory was cleared, but the disk cache could not be: see the log")
 
     async def close(self) -> None:
+        self._closed = True
         await self._grammars.close()
 
     async def _ask(self, question: m.Question) -> Any:
@@ -113,6 +127,8 @@ class Front:
 
     @contextlib.contextmanager
     def _calling(self, calls: list[m.Call]) -> Iterator[None]:
+        if self._closed:
+            raise Unavailable("the engine has stopped")
         for call in calls:
             self._inbox.send(call)
         try:
@@ -126,31 +142,37 @@ class Front:
 async def open_front(config: EngineConfig) -> AsyncIterator[Front]:
     """Start an engine. Leaving the block waits for pending writes to reach the disk."""
     inbox: Mailbox[m.ToTokenizer] = Mailbox()
-    # First, so that it imports torch while the rest goes on.
-    core = await Child.spawn("engine.actors.core_main", m.ToFront, inbox)
-    running = None
-    try:
-        folder = await asyncio.to_thread(locate, config.model, config.load_format != "dummy")
-        core.link.send(m.Start(config, str(folder)))
-        loading = asyncio.create_task(asyncio.to_thread(_load_text, config, folder))
+    supervisor = Supervisor(inbox)
+    async with contextlib.AsyncExitStack() as stack:
+        await supervisor.spawn()
         try:
-            ready = await _wait_until_ready(inbox)
-        finally:  # if both fail, the model's fault is the one to report
-            await asyncio.gather(loading, return_exceptions=True)
-        text = loading.result()
+            ready, text = await _load(config, supervisor)
+        except BaseException:
+            await supervisor.stop()
+            raise
         for line in ready.summary:
             log.info("%s", line)
-        actor = TokenizerActor(core.link, ready.max_num_seqs + config.max_queued)
-        running = asyncio.create_task(actor.run(inbox))
-        front = Front(config, text, ready, actor, inbox)
-        try:
-            yield front
-        finally:
-            await front.close()
-    finally:
-        await core.stop(kill=running is None)
-        if running:
-            running.cancel()
+        room = ready.max_num_seqs + config.max_queued
+        actor = TokenizerActor(supervisor, room, config.max_queued_tokens)
+        supervisor.has_work = actor.has_work
+        front = Front(config, text, ready, supervisor, inbox)
+        # Undone in reverse, so that the actor is still there to tell callers of the stop.
+        stack.callback(asyncio.create_task(actor.run(inbox)).cancel)
+        stack.push_async_callback(supervisor.stop)
+        stack.callback(asyncio.create_task(supervisor.run()).cancel)
+        stack.push_async_callback(front.close)
+        yield front
+
+
+async def _load(config: EngineConfig, supervisor: Supervisor) -> tuple[m.Ready, "_Text"]:
+    """The core loads the model while this process loads the tokenizer."""
+    folder = await asyncio.to_thread(locate, config.model, config.load_format != "dummy")
+    loading = asyncio.create_task(asyncio.to_thread(_load_text, config, folder))
+    try:
+        ready = await supervisor.load(m.Start(config, str(folder)))
+    finally:  # if both fail, the model's fault is the one to report
+        await asyncio.gather(loading, return_exceptions=True)
+    return ready, loading.result()
 
 
 class _Text(NamedTuple):
@@ -164,17 +186,6 @@ def _load_text(config: EngineConfig, folder: Path) -> _Text:
     source = locate(config.tokenizer, weights=False) if config.tokenizer else folder
     if config.load_format == "dummy" and not config.tokenizer and not has_tokenizer(source):
         return _Text(NoCodec(), None, defaults)
-    codec = Codec(source)
+    codec = Codec(source, config.trust_remote_code)
     template = ChatTemplate(codec.tokenizer, config.chat_template, config.tool_call_parser)
     return _Text(codec, template, defaults)
-
-
-async def _wait_until_ready(inbox: Mailbox[m.ToTokenizer]) -> m.Ready:
-    first, *rest = await inbox.receive()
-    for message in rest:
-        inbox.send(message)
-    if isinstance(first, m.Ready):
-        return first
-    raise EngineError(
-        first.reason if isinstance(first, m.Failed) else "the core died while loading"
-    )

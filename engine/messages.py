@@ -15,6 +15,10 @@ class Message(msgspec.Struct, tag=True, array_like=True):
     pass
 
 
+FLUSH_SECONDS = 20.0
+"""How long a core may go on writing pages after Closed."""
+
+
 class Closed(Message):
     """The process at the other end has gone, or wants this one to stop."""
 
@@ -25,6 +29,8 @@ class Closed(Message):
 class Start(Message):
     config: EngineConfig
     folder: str
+    root: bytes | None = None
+    """After a restart, the root key that the model must still have."""
 
 
 class Ready(Message):
@@ -33,6 +39,7 @@ class Ready(Message):
     device_cache_tokens: int
     max_num_seqs: int
     summary: list[str]
+    root: bytes = b""
 
 
 class Failed(Message):
@@ -81,6 +88,8 @@ class Submit(Message):
     request: int
     prompt: list[int]
     recipe: Recipe
+    output: list[int] = []
+    """What an earlier core had generated."""
 
 
 class Abort(Message):
@@ -206,6 +215,7 @@ class Stats(msgspec.Struct):
     page_tokens: int
     page_bytes: int
     device: MemoryStats
+    core_restarts: int = 0
     host: MemoryStats | None = None
     disk: DiskStats | None = None
 
@@ -220,7 +230,16 @@ class Clear(Message):
     failed: bool = False
 
 
-Question = GetStats | Clear
+class Profile(Message):
+    """This one is the executor's to answer."""
+
+    request: int
+    start: bool
+    trace_file: str | None = None
+    error: str | None = None
+
+
+Question = GetStats | Clear | Profile
 
 
 class Call(Message):
@@ -234,7 +253,7 @@ class Call(Message):
 
 ToCore = Start | Submit | Abort | Question
 ToFront = Ready | Failed | Outputs | Question
-ToExecutor = StepPlan | Prepare | Forget
+ToExecutor = StepPlan | Prepare | Forget | Profile
 ToScheduler = Submit | Abort | Prepared | StepResult | Fetched | Stored | Question | Closed
-ToTiers = Fetch | Prefetch | Store | Question | Closed
+ToTiers = Fetch | Prefetch | Store | GetStats | Clear | Closed
 ToTokenizer = Call | Abort | ToFront | Closed

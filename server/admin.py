@@ -27,6 +27,8 @@ class Admin:
         return [
             web.post("/admin/cache/warm", self.warm),
             web.post("/admin/cache/clear", self.clear),
+            web.post("/admin/profile/start", self.start_profile),
+            web.post("/admin/profile/stop", self.stop_profile),
         ]
 
     async def warm(self, request: web.Request) -> web.Response:
@@ -42,3 +44,10 @@ class Admin:
     async def clear(self, request: web.Request) -> web.Response:
         await self._front.clear_cache()
         return json_response({"cleared": True})
+
+    async def start_profile(self, request: web.Request) -> web.Response:
+        await self._front.profile(start=True)
+        return json_response({"profiling": True})
+
+    async def stop_profile(self, request: web.Request) -> web.Response:
+        return json_response({"trace_file": await self._front.profile(start=False)})

@@ -12,6 +12,8 @@ from server.openai.errors import errors_as_json
 from server.openai.responses.routes import Responses
 from server.openai.routes import OpenAI
 from server.openapi import openapi
+from server.origins import guard_origins
+from server.request_ids import add_request_id
 from server.tgi.routes import Tgi
 from server.wire import json_response
 
@@ -21,15 +23,16 @@ MAX_BODY = 32 << 20
 def create_app(front: Front, config: ServerConfig, model: str) -> web.Application:
     async def health(request: web.Request) -> web.Response:
         if not front.healthy:
-            raise Unavailable("the engine's core has stopped")
+            raise Unavailable("the engine's core is restarting, or making no progress")
         return json_response({"status": "ok"})
 
     async def stats(request: web.Request) -> web.Response:
         return json_response(await front.stats())
 
-    app = web.Application(
-        middlewares=[errors_as_json, require_keys(config)], client_max_size=MAX_BODY
-    )
+    app = web.Application(middlewares=[errors_as_json], client_max_size=MAX_BODY)
+    guard_origins(app, config)
+    app.middlewares.append(require_keys(config))
+    app.on_response_prepare.append(add_request_id)
     app.add_routes([web.get("/health", health), web.get("/stats", stats)])
     app.add_routes(OpenAI(front, config.served_model_name or model).routes())
     app.add_routes(Responses(front, config.served_model_name or model).routes())

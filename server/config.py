@@ -25,3 +25,6 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         Key | None,
         about("server", "turns on /admin, as its bearer token (default: $KVTIER_ADMIN_KEY)"),
     ] = None
+    allowed_origins: Annotated[
+        list[str], about("server", "origins whose pages may call the server, or * (default: none)")
+    ] = msgspec.field(default_factory=list)

@@ -1,5 +1,6 @@
 """JSON and server-sent events over aiohttp. Internal."""
 
+import asyncio
 import contextlib
 import json
 from collections.abc import AsyncGenerator, Callable
@@ -12,6 +13,9 @@ from engine.errors import EngineError, InvalidRequest
 from engine.validation import refusal
 
 T = TypeVar("T")
+
+KEEP_ALIVE_SECONDS = 10.0
+STALLED_SECONDS = 120.0
 
 
 async def read_body(request: web.Request, kind: type[T]) -> T:
@@ -49,6 +53,8 @@ class EventStream:
     def __init__(self, request: web.Request, named: bool = False) -> None:
         self._request = request
         self._named = named
+        self._writes = 0
+        self._blocked = False
         self.response = web.StreamResponse(
             headers={
                 "Content-Type": "text/event-stream",
@@ -61,6 +67,7 @@ class EventStream:
         self, events: AsyncGenerator[Any, None], describe: Callable[[EngineError], Any]
     ) -> None:
         """Send all `events`. An error after the first becomes the event that `describe` makes."""
+        tending = asyncio.create_task(self._tend())
         try:
             async with contextlib.aclosing(events):
                 async for event in events:
@@ -69,6 +76,8 @@ class EventStream:
             if not self.response.prepared:
                 raise
             await self.send(describe(error))
+        finally:
+            tending.cancel()
 
     async def send(self, event: Any) -> None:
         data = msgspec.json.encode(event)
@@ -77,7 +86,28 @@ class EventStream:
         await self.send_raw(data, event["type"] if self._named else None)
 
     async def send_raw(self, data: bytes, name: str | None = None) -> None:
+        heading = f"event: {name}\n".encode() if name else b""
+        await self._write(b"%bdata: %b\n\n" % (heading, data))
+
+    async def _write(self, data: bytes) -> None:
+        self._writes += 1
         if not self.response.prepared:
             await self.response.prepare(self._request)
-        heading = f"event: {name}\n".encode() if name else b""
-        await self.response.write(b"%bdata: %b\n\n" % (heading, data))
+        self._blocked = True
+        await self.response.write(data)
+        self._blocked = False
+
+    async def _tend(self) -> None:
+        """Keep an idle stream's connection open, and drop one whose client has stopped reading."""
+        stalled = 0.0
+        with contextlib.suppress(ConnectionResetError):
+            while stalled < STALLED_SECONDS:
+                writes = self._writes
+                await asyncio.sleep(KEEP_ALIVE_SECONDS)
+                stalled = (
+                    stalled + KEEP_ALIVE_SECONDS if self._writes == writes and self._blocked else 0
+                )
+                if self._writes == writes and not self._blocked:
+                    await self._write(b": keep-alive\n\n")
+            if self._request.transport:
+                self._request.transport.abort()

@@ -37,9 +37,14 @@ class Child:
     def alive(self) -> bool:
         return self._process.returncode is None
 
-    async def stop(self, kill: bool) -> None:
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            self._process.kill()
+
+    async def stop(self, grace: float) -> None:
+        """Give it this many seconds to end by itself."""
         self.link.close()
-        if kill:
-            with contextlib.suppress(ProcessLookupError):
-                self._process.kill()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._process.wait(), grace)
+        self.kill()
         await self._process.wait()

@@ -1,6 +1,7 @@
 """The core: scheduler, executor and tier manager on one event loop."""
 
 import asyncio
+import time
 from pathlib import Path
 
 import torch
@@ -29,7 +30,12 @@ async def run_core(
         loaded = await asyncio.to_thread(load, start.config, Path(start.folder), device)
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise EngineError(f"the model does not fit in memory: {error}".partition("\n")[0]) from None
+    if start.root not in (None, loaded.root):
+        raise EngineError("the model's files have changed since the server started")
+    started = time.perf_counter()
     tiers = await open_tiers(start.config, loaded)
+    phases = loaded.seconds | {"tiers": time.perf_counter() - started}
+    seconds = ", ".join(f"{name} {took:.1f}" for name, took in phases.items())
     limits, ops = loaded.limits, loaded.device.ops
     to_executor: Mailbox[m.ToExecutor] = Mailbox()
     to_tiers: Mailbox[m.ToTiers] = Mailbox()
@@ -44,11 +50,16 @@ async def run_core(
             max_model_len=limits.max_model_len,
             device_cache_tokens=cache.pool.size * limits.page_size,
             max_num_seqs=limits.max_sequences,
-            summary=[f"{kernels}, {ops.kv_dtype} KV".replace("torch.", ""), *tiers.summary],
+            summary=[
+                f"{kernels}, {ops.kv_dtype} KV".replace("torch.", ""),
+                *tiers.summary,
+                f"seconds to start: {seconds}",
+            ],
+            root=loaded.root,
         )
     )
     async with asyncio.TaskGroup() as actors:
-        executor = actors.create_task(Executor(loaded.runner, inbox).run(to_executor))
+        executor = actors.create_task(Executor(loaded.runner, inbox, front).run(to_executor))
         actors.create_task(run_scheduler(scheduler, inbox, front, to_executor, to_tiers))
         await TierActor(tiers.manager, inbox, front).run(to_tiers)
         executor.cancel()

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import os
+import signal
 import socket
 import sys
 from typing import Any
@@ -16,8 +17,6 @@ from engine.errors import EngineError
 from engine.logs import log_to_stderr
 
 log = logging.getLogger("kvtier")
-
-FLUSH_SECONDS = 20.0
 
 
 class FrontLink(Link):
@@ -33,7 +32,7 @@ class FrontLink(Link):
         super().send(message)
 
     def connection_lost(self, error: Exception | None) -> None:
-        asyncio.get_running_loop().call_later(FLUSH_SECONDS if self._ready else 0, os._exit, 1)
+        asyncio.get_running_loop().call_later(m.FLUSH_SECONDS if self._ready else 0, os._exit, 1)
         super().connection_lost(error)
 
 
@@ -58,4 +57,6 @@ async def main(end: socket.socket) -> None:
 
 if __name__ == "__main__":
     log_to_stderr()
+    # A service manager signals every process at once, and the front still needs this one to drain.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     uvloop.run(main(socket.socket(fileno=int(sys.argv[1]))))

@@ -31,7 +31,7 @@ class TierActor:
                         return await self._manager.flush() if self._manager else None
                     if self._manager:
                         await self._handle(self._manager, message)
-                    elif isinstance(message, m.Question):
+                    elif isinstance(message, m.GetStats | m.Clear):
                         self._front.send(message)
 
     async def _handle(self, manager: TierManager, message: m.ToTiers) -> None:

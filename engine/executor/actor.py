@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from engine import messages as m
 from engine.actors.mailbox import Address, Mailbox
 from engine.errors import EngineError
+from engine.executor.profiling import Profiler
 from engine.executor.runner import Runner
 from engine.executor.steering import Steerer, Steerers
 from engine.executor.step import Step
@@ -14,7 +15,14 @@ from engine.executor.step import Step
 class Executor:
     """Launches each plan as it comes, and reports results in the same order."""
 
-    def __init__(self, runner: Runner, scheduler: Address[m.StepResult | m.Prepared]) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        scheduler: Address[m.StepResult | m.Prepared],
+        front: Address[m.Profile],
+    ) -> None:
+        self._front = front
+        self._profiler = Profiler()
         self._runner = runner
         self._scheduler = scheduler
         self._factory = Steerers()
@@ -35,6 +43,8 @@ class Executor:
                             self._preparing[submit.request] = tasks.create_task(
                                 self._prepare(submit)
                             )
+                        case m.Profile():
+                            await self._profile(message)
                         case m.Forget(requests):
                             for request in requests:
                                 self._preparing.pop(request).cancel()
@@ -76,3 +86,12 @@ class Executor:
             self._scheduler.send(m.Prepared(submit.request, f"the grammar did not load: {error}"))
         else:
             self._scheduler.send(m.Prepared(submit.request))
+
+    async def _profile(self, message: m.Profile) -> None:
+        switch = self._profiler.start if message.start else self._profiler.stop
+        try:
+            await asyncio.wrap_future(self._runner.compute(switch))
+            message.trace_file = self._profiler.trace_file
+        except (EngineError, OSError, RuntimeError) as error:
+            message.error = str(error)
+        self._front.send(message)

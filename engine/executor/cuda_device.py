@@ -3,8 +3,9 @@
 import ctypes
 import gc
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -33,6 +34,11 @@ class CudaDevice(Device):
         # What other programs hold does not count against our share, but cannot be had either.
         self._keep_free = max(0, free - int(total * utilization)) + _HEADROOM
         self._graph_pool: Any = None
+
+    @contextmanager
+    def span(self, name: str) -> Iterator[None]:
+        with super().span(name), torch.cuda.nvtx.range(name):
+            yield
 
     def stream(self, name: str) -> Stream:
         """One thread launches, and another waits, so a launch never waits for the work before."""

@@ -3,8 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 
 from torch import Tensor
+from torch.profiler import record_function
 
 from engine_kernels.ops import Ops
 
@@ -22,6 +24,10 @@ class Device(ABC):
     default_max_tokens: int
     warm_up_tokens: int
     """The largest step worth running before the first request."""
+
+    def span(self, name: str) -> AbstractContextManager[object]:
+        """Names a block's work in a profile."""
+        return record_function(name)
 
     @abstractmethod
     def stream(self, name: str) -> Stream:

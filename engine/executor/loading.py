@@ -1,10 +1,12 @@
 """From settings and a model folder to a runner that is ready for its first step."""
 
 import os
+import time
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
+import psutil
 import torch
 
 from engine.config import EngineConfig, format_size
@@ -28,6 +30,7 @@ class Loaded(NamedTuple):
     limits: Limits
     vocab_size: int
     root: bytes
+    seconds: dict[str, float]
 
 
 def load(config: EngineConfig, folder: Path, device: Device | None = None) -> Loaded:
@@ -39,6 +42,7 @@ def load(config: EngineConfig, folder: Path, device: Device | None = None) -> Lo
     max_sequences = min(config.max_num_seqs or device.default_max_sequences, max_tokens)
     limits = Limits(config.page_size, config.max_model_len or context, max_sequences, max_tokens)
 
+    opened = time.time()
     dummy = config.load_format == "dummy"
     checkpoint = RandomWeights(ops.device, ops.weight_dtype) if dummy else Safetensors(folder)
     model = Decoder(shape, ops, checkpoint, limits.max_model_len)
@@ -49,8 +53,11 @@ def load(config: EngineConfig, folder: Path, device: Device | None = None) -> Lo
         "kernels": ops.name,
         "layout": model.layout(config.page_size).describe(),
     }
+    weighed = time.time()
     runner = _start_runner(config, model, device, limits)
-    return Loaded(device, runner, limits, shape.vocab_size, root_key(identity))
+    seconds = {"imports and download": max(0, opened - psutil.Process().create_time())}
+    seconds |= {"weights": weighed - opened, "kernels and graphs": time.time() - weighed}
+    return Loaded(device, runner, limits, shape.vocab_size, root_key(identity), seconds)
 
 
 def open_device(config: EngineConfig, saved_dtype: str) -> Device:

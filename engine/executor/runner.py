@@ -1,6 +1,7 @@
 """Running steps on a device."""
 
 from bisect import bisect_left
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 
@@ -22,7 +23,7 @@ class Runner:
     ) -> None:
         self._model = model
         self._device = device
-        self._compute = compute
+        self.compute = compute
         self._limits = limits
         self._graphs: dict[int, Graph] = {}
         self._graph_sizes: list[int] = []
@@ -36,14 +37,14 @@ class Runner:
 
     def run(self, step: Step) -> Future[float]:
         """Queue a plain step, whole."""
-        return self._compute(partial(self._run, step))
+        return self._queue("step", self._run, step)
 
     def forward(self, step: Step) -> Future[float]:
         """Queue any step up to its logits. `sample` must follow before another step does."""
-        return self._compute(partial(self._run_to_logits, step))
+        return self._queue("forward", self._run_to_logits, step)
 
     def sample(self, step: Step, edits: Edits) -> Future[float]:
-        return self._compute(partial(self._run_from_logits, step, edits))
+        return self._queue("sample", self._run_from_logits, step, edits)
 
     def new_edits(self) -> Edits:
         return Edits(self._device, self._model.shape.vocab_size)
@@ -52,7 +53,7 @@ class Runner:
         self._graph_sizes = self._device.graph_sizes(self._limits.max_sequences)
         for size in reversed(self._graph_sizes):  # small graphs fit in the memory of large ones
             staged = self._buffers.stage([], padding=size)
-            self._compute(partial(self._capture, staged, size)).result()
+            self.compute(partial(self._capture, staged, size)).result()
 
     def warm_up(self, tokens: int) -> None:
         """Run a mixed step of up to this size on page 0, so that every kernel is compiled."""
@@ -69,6 +70,13 @@ class Runner:
             edits.restrict(row, edits.mask_of([0]))
         for part in (self.forward(steered), self.sample(steered, edits)):
             part.result()
+
+    def _queue(self, name: str, part: Callable[..., None], *arguments: object) -> Future[float]:
+        def work() -> None:
+            with self._device.span(f"kvtier.{name}"):
+                part(*arguments)
+
+        return self.compute(work)
 
     def _allocate(self, page_count: int) -> None:
         layout = self._model.layout(self._limits.page_size)

@@ -63,7 +63,10 @@ class Steerers:
         matcher = None
         if steering.grammar and steering.vocabulary:
             matcher = await self._matcher(steering.grammar, steering.vocabulary)
-        return Steerer(submit, steering, matcher)
+        steerer = Steerer(submit, steering, matcher)
+        for token in submit.output:
+            steerer.accept(token)
+        return steerer
 
     async def _matcher(self, grammar: CompiledGrammar, vocabulary: Vocabulary) -> "Matcher":
         if self._grammars is None:

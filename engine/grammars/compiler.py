@@ -132,7 +132,7 @@ class GrammarCompiler:
 
     async def _stop(self) -> None:
         if self._process:
-            await self._process.child.stop(kill=True)
+            await self._process.child.stop(grace=0)
             self._process = None
 
 

@@ -38,6 +38,7 @@ class Vocabulary(msgspec.Struct):
     size: int
     """The width of the logits, which may be more than the tokenizer's size."""
     end_tokens: list[int]
+    trust_remote_code: bool = False
 
 
 def refusal(cause: str) -> InvalidRequest:

@@ -9,7 +9,8 @@ from engine.grammars.spec import Vocabulary
 class Tokens:
     def __init__(self, vocabulary: Vocabulary) -> None:
         folder, size = vocabulary.tokenizer_folder, vocabulary.size
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        trusted = vocabulary.trust_remote_code
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
         added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
         self.ends = sorted({token for token in vocabulary.end_tokens if token < size})
         self.controls = {

@@ -40,6 +40,8 @@ async def run_scheduler(
                 case m.Clear():
                     scheduler.clear()
                     tiers.send(message)
+                case m.Profile():
+                    executor.send(message)
                 case m.Closed():
                     scheduler.abort_all()
                     closed = True

@@ -46,7 +46,7 @@ class PrefixCache:
         self._compute_seconds_per_page = 0.0
 
     def open(self, submit: Submit) -> Sequence:
-        recipe, tokens, now = submit.recipe, submit.prompt.copy(), self._clock()
+        recipe, tokens, now = submit.recipe, submit.prompt + submit.output, self._clock()
         root = salted_key(self._root, recipe.cache_salt)
         keys = self._extend_keys([], root, tokens, len(tokens) // self.page_size)
         worth = self._appraiser.appraise(
@@ -57,7 +57,7 @@ class PrefixCache:
             submit.request,
             recipe,
             place,
-            len(tokens),
+            len(submit.prompt),
             tokens,
             root,
             keys,

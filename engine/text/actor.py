@@ -1,19 +1,44 @@
 """The tokenizer's actor: it stands between callers and the core."""
 
+from dataclasses import dataclass, field
+
 from engine import messages as m
 from engine.actors.mailbox import Address, Mailbox
 from engine.errors import EngineError, Overloaded, Unavailable
 from engine.results import Delta
 from engine.text.reply import Reply
 
+Caller = Address[Delta | m.Question | EngineError]
+
+_MAX_CRASHES = 2
+
+
+@dataclass(slots=True)
+class _Request:
+    """All that another core needs to carry on where the last one stopped."""
+
+    submit: m.Submit
+    caller: Caller
+    reply: Reply
+    output: list[int] = field(default_factory=list)
+    crashes: int = 0
+
 
 class TokenizerActor:
-    def __init__(self, core: Address[m.ToCore], max_requests: int) -> None:
-        self.alive = True
+    """While a core restarts, requests wait here. If it fails to, they are turned away."""
+
+    def __init__(self, core: Address[m.ToCore], max_requests: int, max_tokens: int) -> None:
         self._core = core
         self._max_requests = max_requests
-        self._replies: dict[int, Reply] = {}
-        self._callers: dict[int, Address[Delta | m.Question | EngineError]] = {}
+        self._max_tokens = max_tokens
+        self._requests: dict[int, _Request] = {}
+        self._questions: dict[int, Caller] = {}
+        self._unanswered_tokens = 0
+        self._restarting = False
+        self._outage: str | None = None
+
+    def has_work(self) -> bool:
+        return bool(self._requests or self._questions)
 
     async def run(self, inbox: Mailbox[m.ToTokenizer]) -> None:
         while True:
@@ -22,45 +47,94 @@ class TokenizerActor:
                     case m.Outputs(outputs):
                         for output in outputs:
                             self._deliver(output)
-                    case m.Call(request, caller, reply):
-                        self._open(request, caller, reply)
-                    case m.Abort(request) if request in self._callers:
-                        self._close(request)
-                        self._core.send(message)
-                    case m.GetStats(request) | m.Clear(request) if request in self._callers:
-                        self._close(request).send(message)
+                    case m.Call(m.Submit() as submit, caller, reply):
+                        self._open(_Request(submit, caller, reply))
+                    case m.Call(question, caller):
+                        self._ask(question, caller)
+                    case m.Abort(request):
+                        self._abort(request)
+                    case m.GetStats(request) | m.Clear(request) | m.Profile(request):
+                        if asker := self._questions.pop(request, None):
+                            asker.send(message)
                     case m.Closed():
-                        self.alive = False
-                        for request in list(self._callers):
-                            self._close(request).send(_stopped())
+                        self._suspend()
+                    case m.Ready():
+                        self._resume()
+                    case m.Failed(reason):
+                        self._give_up(reason)
 
-    def _open(self, request: m.Submit | m.Question, caller: Address, reply: Reply) -> None:
-        if not self.alive:
-            return caller.send(_stopped())
-        if isinstance(request, m.Submit):
-            if len(self._replies) >= self._max_requests:
-                return caller.send(Overloaded("the queue is full: try again shortly"))
-            self._replies[request.request] = reply
-        self._callers[request.request] = caller
-        return self._core.send(request)
+    def _open(self, request: _Request) -> None:
+        tokens = self._unanswered_tokens + len(request.submit.prompt)
+        if self._outage:
+            request.caller.send(Unavailable(self._outage))
+        elif len(self._requests) >= self._max_requests:
+            request.caller.send(Overloaded("too many requests are queued: try again shortly"))
+        elif self._unanswered_tokens and tokens > self._max_tokens:
+            request.caller.send(Overloaded("too many tokens are queued: try again shortly"))
+        else:
+            self._requests[request.submit.request], self._unanswered_tokens = request, tokens
+            if not self._restarting:
+                self._core.send(request.submit)
+
+    def _ask(self, question: m.Question, caller: Caller) -> None:
+        if self._restarting or self._outage:
+            caller.send(Unavailable(self._outage or "the engine's core is restarting"))
+        else:
+            self._questions[question.request] = caller
+            self._core.send(question)
 
     def _deliver(self, output: m.Output) -> None:
-        if output.request not in self._replies:  # it ended here while the core was a step ahead
+        request = self._requests.get(output.request)
+        if request is None:  # it ended here while the core was a step ahead
             return
         if output.error:
-            self._close(output.request).send(EngineError(output.error))
+            self._close(output.request).caller.send(EngineError(output.error))
             return
-        delta = self._replies[output.request].advance(output)
-        self._callers[output.request].send(delta)
-        if delta.finish_reason:
+        if not request.output:
+            self._unanswered_tokens -= len(request.submit.prompt)
+        request.output += [token.token_id for token in output.tokens]
+        delta = request.reply.advance(output)
+        request.caller.send(delta)
+        if output.finish:
             self._close(output.request)
-            if not output.finish:
-                self._core.send(m.Abort(output.request))
+        elif delta.finish_reason:
+            self._abort(output.request)
 
-    def _close(self, request: int) -> Address[Delta | m.Question | EngineError]:
-        self._replies.pop(request, None)
-        return self._callers.pop(request)
+    def _abort(self, number: int) -> None:
+        self._questions.pop(number, None)
+        if number in self._requests:
+            self._close(number)
+            if not self._restarting:
+                self._core.send(m.Abort(number))
 
+    def _close(self, number: int) -> _Request:
+        request = self._requests.pop(number)
+        if not request.output:
+            self._unanswered_tokens -= len(request.submit.prompt)
+        return request
 
-def _stopped() -> EngineError:
-    return Unavailable("the engine's core has stopped")
+    def _suspend(self) -> None:
+        self._restarting = True
+        self._drop_questions("the engine's core is restarting")
+        for number, request in list(self._requests.items()):
+            request.crashes += 1
+            if request.crashes == _MAX_CRASHES:  # it may be the cause
+                error = Unavailable("the engine's core stopped twice during this request")
+                self._close(number).caller.send(error)
+
+    def _resume(self) -> None:
+        self._restarting, self._outage = False, None
+        for number, request in self._requests.items():
+            self._core.send(
+                m.Submit(number, request.submit.prompt, request.submit.recipe, request.output)
+            )
+
+    def _give_up(self, reason: str) -> None:
+        self._outage = reason
+        self._drop_questions(reason)
+        for number in list(self._requests):
+            self._close(number).caller.send(Unavailable(reason))
+
+    def _drop_questions(self, reason: str) -> None:
+        while self._questions:
+            self._questions.popitem()[1].send(Unavailable(reason))

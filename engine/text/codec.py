@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from engine.errors import EngineError, InvalidRequest
 
@@ -25,13 +25,15 @@ def has_tokenizer(folder: Path) -> bool:
 class Codec:
     """A model's tokenizer. Safe to use from several threads."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
         from transformers import AutoTokenizer
 
         if not has_tokenizer(folder):
             raise EngineError(f"{folder} has no tokenizer: name one with the tokenizer setting")
         try:
-            self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.tokenizer = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=trust_remote_code
+            )
             self._backend = self.tokenizer.backend_tokenizer
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
@@ -46,17 +48,22 @@ class Codec:
         self._bos = self.tokenizer.bos_token_id
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return self.encode_with_offsets(text, add_special_tokens)[0]
+        encoding, skip = self._encode(text, add_special_tokens)
+        return encoding.ids[skip:]
 
     def encode_with_offsets(
         self, text: str, add_special_tokens: bool = True
     ) -> tuple[list[int], list[tuple[int, int]]]:
-        """Tokens and their spans in characters. A BOS in the text is never doubled."""
+        """Tokens, and their spans in characters."""
+        encoding, skip = self._encode(text, add_special_tokens)
+        return encoding.ids[skip:], encoding.offsets[skip:]
+
+    def _encode(self, text: str, add_special_tokens: bool) -> tuple[Any, int]:
+        """The encoding, and how many tokens to skip so that a BOS in the text is not doubled."""
         # Only the batch form releases the GIL.
         (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
-        tokens = encoding.ids
-        doubled = encoding.special_tokens_mask[:2] == [1, 0] and tokens[:2] == [self._bos] * 2
-        return tokens[doubled:], encoding.offsets[doubled:]
+        added_one = encoding.special_tokens_mask[:2] == [1, 0]
+        return encoding, added_one and encoding.ids[:2] == [self._bos] * 2
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._backend.decode(tokens, skip_special_tokens=False)
@@ -95,7 +102,7 @@ class NoCodec(Codec):
         self.special_tokens = frozenset()
         self.end_tokens = set()
 
-    def encode_with_offsets(self, text: str, add_special_tokens: bool = True) -> NoReturn:
+    def _encode(self, text: str, add_special_tokens: bool) -> NoReturn:
         raise InvalidRequest("this model has no tokenizer: send token ids", "prompt")
 
     def decode(self, tokens: Sequence[int]) -> str:

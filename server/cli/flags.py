@@ -40,7 +40,7 @@ def add_flags(parser: argparse.ArgumentParser, config: type[msgspec.Struct]) -> 
         heading, text = (field.type.extra_json_schema[key] for key in ("title", "description"))
         if heading not in groups:
             groups[heading] = parser.add_argument_group(heading)
-        if field.default:
+        if field.default and field.default is not msgspec.NODEFAULT:
             text += f" (default: {field.default})"
         flag = "--" + field.name.replace("_", "-")
         options = _options(field.type.type)
@@ -57,6 +57,8 @@ def _options(kind: inspect.Type) -> dict[str, Any]:
             return {"type": int, "metavar": "N"}
         case inspect.FloatType():
             return {"type": float, "metavar": "X"}
+        case inspect.ListType():
+            return {"nargs": "+"}
         case inspect.UnionType(types=(first, *_)):
             return _options(first)
     return {}

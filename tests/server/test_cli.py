@@ -5,8 +5,6 @@ import re
 import socket
 import subprocess
 import sys
-import urllib.error
-import urllib.request
 
 import openai
 import psutil
@@ -84,17 +82,12 @@ def test_chat_reuses_its_history_and_outlives_a_refusal(tiny):
     assert "from device" in notes[2]
 
 
-def test_random_weights_need_only_a_config_and_health_follows_the_core(tiny, tmp_path):
+def test_random_weights_need_only_a_config(tiny, tmp_path):
     (tmp_path / "config.json").write_bytes((tiny / "config.json").read_bytes())
     with serve(tmp_path, load_format="dummy") as server:
         assert len(answer(server, [1, 2, 3]).logprobs) == 8
         with pytest.raises(openai.BadRequestError, match="no tokenizer"):
             answer(server, "text")
-        server.processes[1].kill()
-        with pytest.raises(openai.InternalServerError, match="core has stopped"):
-            answer(server, [1, 2, 3])
-        with pytest.raises(urllib.error.HTTPError, match="503"):
-            urllib.request.urlopen(f"{server.url}/health")
 
 
 def test_the_core_ends_when_the_front_is_killed(tiny):

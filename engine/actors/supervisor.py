@@ -1,0 +1,146 @@
+"""Keeping a core alive: starting it, watching its progress, and starting another when it dies."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from engine import messages as m
+from engine.actors.activity import ActivityLog
+from engine.actors.child import Child
+from engine.actors.mailbox import Address, Mailbox
+from engine.errors import EngineError
+
+log = logging.getLogger("kvtier")
+
+_PROBE = -1  # the request number of the supervisor's own questions
+_PROBES_PER_TIMEOUT = 20
+_FIRST_WAIT, _LONGEST_WAIT = 1.0, 60.0
+
+
+class Supervisor:
+    """The address of whichever core is alive. Its owner hears Closed, then Ready or Failed."""
+
+    _child: Child
+    _inbox: Mailbox[Any]
+    _start: m.Start
+
+    def __init__(self, owner: Address[Any]) -> None:
+        self.restarts = 0
+        self._owner = owner
+        self._activity = ActivityLog()
+        self._serving = False
+        self._progress_at = 0.0
+        self._steps = 0
+        self._timeout = 0.0
+        self._watchdog: asyncio.TimerHandle | None = None
+        self.has_work: Callable[[], bool] = lambda: False
+
+    @property
+    def healthy(self) -> bool:
+        """A core is up, and has not been stuck for half of the time that gets it killed."""
+        stuck = self._watchdog and time.monotonic() - self._progress_at > self._timeout / 2
+        return self._serving and not stuck
+
+    async def spawn(self) -> None:
+        """The process imports torch while the caller finds the model."""
+        self._inbox = Mailbox()
+        self._child = await Child.spawn("engine.actors.core_main", m.ToFront, self._inbox)
+
+    async def load(self, start: m.Start) -> m.Ready:
+        self._child.link.send(start)
+        first, *rest = await self._inbox.receive()
+        if not isinstance(first, m.Ready):
+            raise EngineError(
+                first.reason if isinstance(first, m.Failed) else "the core died while loading"
+            )
+        for message in rest:
+            self._inbox.send(message)
+        # Requests were checked against this pool, so a later core must have one as large.
+        config = msgspec.structs.replace(
+            start.config, device_cache_tokens=first.device_cache_tokens
+        )
+        self._start = m.Start(config, start.folder, first.root)
+        self._timeout, self._serving = config.step_timeout, True
+        return first
+
+    def send(self, message: m.ToCore) -> None:
+        self._child.link.send(message)
+        if self._watchdog is None and self._serving and not isinstance(message, m.Abort):
+            self._progress_at = time.monotonic()
+            self._arm()
+
+    async def run(self) -> None:
+        wait = 0.0
+        while True:
+            started = time.monotonic()
+            await self._relay_until_closed()
+            log.error("The core has stopped. Starting another.")
+            if time.monotonic() - started > _LONGEST_WAIT:
+                wait = 0.0
+            while not self._serving:
+                await self._child.stop(grace=0)
+                await asyncio.sleep(wait)
+                wait = min(max(2 * wait, _FIRST_WAIT), _LONGEST_WAIT)
+                await self._restart()
+
+    async def stop(self) -> None:
+        """Cancel `run` first. A core that is serving gets to write its pending pages."""
+        serving, self._serving = self._serving, False
+        self._disarm()
+        self._owner.send(m.Failed("the engine has stopped"))
+        await self._child.stop(grace=m.FLUSH_SECONDS + 1 if serving else 0)
+
+    async def _relay_until_closed(self) -> None:
+        while self._serving:
+            for message in await self._inbox.receive():
+                match message:
+                    case m.GetStats(request, m.Stats() as stats) if request == _PROBE:
+                        self._note(stats)
+                    case m.Closed() | m.Failed():
+                        self._serving = False
+                    case _:
+                        self._owner.send(message)
+        self._disarm()
+        self._activity.pause()
+        self._owner.send(m.Closed())
+
+    async def _restart(self) -> None:
+        try:
+            await self.spawn()
+            self._owner.send(await self.load(self._start))
+        except (EngineError, OSError) as error:
+            log.error("The core did not start, and will be tried again: %s", error)
+            self._owner.send(m.Failed(f"the engine's core did not restart: {error}"))
+        else:
+            self.restarts += 1
+            log.info("The core is back")
+
+    def _note(self, stats: m.Stats) -> None:
+        self._activity.note(stats)
+        if stats.steps != self._steps or not (stats.running or stats.queued):
+            self._progress_at, self._steps = time.monotonic(), stats.steps
+
+    def _arm(self) -> None:
+        interval = min(self._timeout / _PROBES_PER_TIMEOUT, 5)
+        self._watchdog = asyncio.get_running_loop().call_later(interval, self._probe)
+
+    def _disarm(self) -> None:
+        if self._watchdog:
+            self._watchdog.cancel()
+        self._watchdog = None
+
+    def _probe(self) -> None:
+        """Runs only while there is work, so an idle server stays asleep."""
+        self._watchdog = None
+        if not self.has_work():
+            self._activity.pause()
+            return
+        if time.monotonic() - self._progress_at > self._timeout:
+            log.error("The core has finished no step in %g seconds", self._timeout)
+            self._child.kill()
+        self._child.link.send(m.GetStats(_PROBE))
+        self._arm()
