@@ -1,6 +1,7 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 .PHONY: serve test test-full lint
 
@@ -8,10 +9,10 @@ serve: .venv/installed
 	$(BIN)/python -m engine serve $(MODEL) $(ARGS)
 
 test: lint
-	$(BIN)/pytest -q
+	$(PYTEST)
 
 test-full: lint
-	$(BIN)/pytest -q -m ""
+	$(PYTEST) -m ""
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -76,6 +77,8 @@ class Front:
         A reader that falls behind gets what it missed as one delta for each choice.
         """
         choices = [(job, choice) for job in jobs for choice in range(job.params.n)]
+        if len(choices) > (room := self.core.max_num_seqs + self.config.max_queued):
+            raise InvalidRequest(f"this server has room for {room} choices at once", "n")
         answers: Mailbox[Delta | EngineError] = Mailbox()
         calls = [
             m.Call(job.submit(next(self._ids), choice), answers, Reply(self.codec, job, index))
@@ -166,13 +169,21 @@ async def open_front(config: EngineConfig) -> AsyncIterator[Front]:
 
 async def _load(config: EngineConfig, supervisor: Supervisor) -> tuple[m.Ready, "_Text"]:
     """The core loads the model while this process loads the tokenizer."""
-    folder = await asyncio.to_thread(locate, config.model, config.load_format != "dummy")
+    folder = await _download(config)
     loading = asyncio.create_task(asyncio.to_thread(_load_text, config, folder))
     try:
         ready = await supervisor.load(m.Start(config, str(folder)))
     finally:  # if both fail, the model's fault is the one to report
         await asyncio.gather(loading, return_exceptions=True)
     return ready, loading.result()
+
+
+async def _download(config: EngineConfig) -> Path:
+    """Not on the loop's own threads, which Ctrl-C would wait for."""
+    thread = ThreadPoolExecutor(1)
+    download = thread.submit(locate, config.model, config.load_format != "dummy")
+    thread.shutdown(wait=False)
+    return await asyncio.wrap_future(download)
 
 
 class _Text(NamedTuple):

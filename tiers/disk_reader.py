@@ -4,19 +4,19 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 from tiers.backoff import Backoff
 from tiers.disk_store import DiskStore
 from tiers.disk_writer import DiskWriter
 from tiers.host import HostTier
-from tiers.page_file import DamagedPage
+from tiers.page_file import DamagedPage, PageReader
 from tiers.pages import Miss, PageRef
 
 T = TypeVar("T")
 
 DEADLINE = 3.0
-"""The seconds that any one lookup or page may take."""
+"""The seconds that a lookup, or one thread's share of a window, may take."""
 
 _THREADS = 8
 _SPEED_LIFETIME = 30.0  # a disk that was found too slow gets another chance after this
@@ -51,7 +51,9 @@ class DiskReader:
         """Publish pages in the host tier. Gives each one's slot, held, or why there is none."""
         pool, started = self._host.pool, time.monotonic()
         slots = pool.allocate(min(len(pages), pool.available))
-        results = await asyncio.gather(*map(self._load_one, pages, slots))
+        pairs, size = list(zip(pages, slots, strict=False)), -(-len(slots) // _THREADS) or 1
+        runs = (self._load_run(pairs[start : start + size]) for start in range(0, len(pairs), size))
+        results = [result for run in await asyncio.gather(*runs) for result in run]
         if loaded := sum(isinstance(result, int) for result in results):
             self.read += loaded
             self.health.succeeded()
@@ -63,19 +65,22 @@ class DiskReader:
         no_room: Miss = "unavailable"
         return [*results, *[no_room] * (len(pages) - len(slots))]
 
-    async def _load_one(self, page: PageRef, slot: int) -> int | Miss:
-        pool, view = self._host.pool, self._host.arena.view(slot)
-        reading = self._start(lambda store: _read(store, page.key, view))
-        outcome = await self._outcome(reading) or "unavailable"
-        if outcome == "read":
-            pool.publish(slot, page.key, page.host_rank, page.hint)
-            return slot
-        if reading.done():
-            pool.release([slot])
-        else:  # a read past its deadline may still write to the slot
-            reading.add_done_callback(lambda _: pool.release([slot]))
-        self.damaged += outcome == "damaged"
-        return outcome
+    async def _load_run(self, run: list[tuple[PageRef, int]]) -> list[int | Miss]:
+        """On one thread, since handing each page over would cost as much as reading it."""
+        pool = self._host.pool
+        targets = [(page.key, self._host.arena.view(slot)) for page, slot in run]
+        reading = self._start(lambda store: _read(store, targets))
+        misses = await self._outcome(reading)
+        if misses is None:  # a read past its deadline may still write to the slots
+            reading.add_done_callback(lambda _: pool.release(slot for _, slot in run))
+            return ["unavailable"] * len(run)
+        for (page, slot), miss in zip(run, misses, strict=True):
+            if miss:
+                pool.release([slot])
+            else:
+                pool.publish(slot, page.key, page.host_rank, page.hint)
+        self.damaged += misses.count("damaged")
+        return [miss or slot for (_, slot), miss in zip(run, misses, strict=True)]
 
     def _start(self, use: Callable[[DiskStore], T]) -> asyncio.Future[T]:
         store = self._writer.store
@@ -92,8 +97,12 @@ class DiskReader:
             return None
 
 
-def _read(store: DiskStore, key: bytes, page: memoryview) -> Literal["read"] | Miss:
-    try:
-        return "read" if store.read(key, page) else "evicted"
-    except DamagedPage:
-        return "damaged"
+def _read(store: DiskStore, targets: list[tuple[bytes, memoryview]]) -> list[Miss | None]:
+    reader = PageReader()
+    misses: list[Miss | None] = []
+    for key, page in targets:
+        try:
+            misses.append(None if store.read(key, page, reader) else "evicted")
+        except DamagedPage:
+            misses.append("damaged")
+    return misses

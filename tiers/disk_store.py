@@ -9,14 +9,16 @@ import os
 import shutil
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 import diskcache
 
 from tiers.disk_files import PAGES, PageFiles, file_name, size_on_disk
-from tiers.page_file import FORMAT_VERSION, DamagedPage, read_page
+from tiers.page_file import FORMAT_VERSION, DamagedPage, PageReader
 from tiers.pages import HINTED_SHARE, Hint
 
 JOURNAL_ROOM = 1 << 20
@@ -76,22 +78,19 @@ class DiskStore:
 
     def count_present(self, keys: Iterable[bytes]) -> int:
         """How many of `keys` are in the index before the first that is not."""
-        count = 0
-        for key in keys:
-            if not self._has(key):
-                break
-            count += 1
-        return count
+        wanted = list(keys)
+        known = self._known(wanted)
+        return sum(1 for _ in takewhile(known.__contains__, wanted))
 
-    def read(self, key: bytes, page: memoryview) -> bool:
+    def read(self, key: bytes, page: memoryview, reader: PageReader | None = None) -> bool:
         """Fill `page`, or return False if it is not here. May raise DamagedPage."""
         descriptor = self._cache.get(key)
         if descriptor is None:
-            if self._has(key):
+            if self._known([key]):
                 raise DamagedPage
             return False
         try:
-            read_page(descriptor, key, page)
+            (reader or PageReader()).read(descriptor, key, page)
         except OSError as error:
             raise DamagedPage from error
         finally:
@@ -100,7 +99,7 @@ class DiskStore:
 
     def save(self, entries: Sequence[Entry]) -> Saved:
         """Promote the pages that are here, and write the others."""
-        with self._cache.transact():
+        with self.locked():
             before = len(self._cache)
             self._drop_ended_hints()
             # Promoting first keeps a page's parents from being evicted to make room for it.
@@ -111,7 +110,7 @@ class DiskStore:
             return Saved(written, len(absent) - written, before + written - len(self._cache))
 
     def drop(self, keys: Iterable[bytes]) -> None:
-        with self._cache.transact():
+        with self.locked():
             for key in keys:
                 self._sql("DELETE FROM Cache WHERE key = ?", key)
                 if isinstance(key, bytes):
@@ -125,6 +124,10 @@ class DiskStore:
         for _ in self.tidy():
             pass
         return len(keys)
+
+    def locked(self) -> AbstractContextManager[None]:
+        """Keep every other process from changing the store."""
+        return self._cache.transact()
 
     def was_replaced(self) -> bool:
         """Whether the index that this has open is no longer the folder's."""
@@ -141,7 +144,7 @@ class DiskStore:
         with os.scandir(self._folder / PAGES) as files:
             while names := [file.name for _, file in zip(range(batch), files, strict=False)]:
                 if suspects := self._orphans_among(names):
-                    with self._cache.transact():
+                    with self.locked():
                         for name in self._orphans_among(suspects):
                             self._cache.disk.remove(f"{PAGES}/{name}")
                 yield True
@@ -167,8 +170,9 @@ class DiskStore:
     def _sql(self, statement: str, *values: object) -> sqlite3.Cursor:
         return self._cache._sql(statement, values)
 
-    def _has(self, key: bytes) -> bool:
-        return bool(self._sql("SELECT 1 FROM Cache WHERE key = ?", key).fetchall())
+    def _known(self, keys: Collection[bytes]) -> set[bytes]:
+        query = f"SELECT key FROM Cache WHERE key IN ({','.join('?' * len(keys))})"
+        return {key for (key,) in self._sql(query, *keys).fetchall()}
 
     def _orphans_among(self, names: list[str]) -> list[str]:
         keys = {}
@@ -177,9 +181,8 @@ class DiskStore:
                 keys[name] = bytes.fromhex(name)
             except ValueError:
                 continue
-        marks = ",".join("?" * len(keys))
-        known = set(self._sql(f"SELECT key FROM Cache WHERE key IN ({marks})", *keys.values()))
-        return [name for name, key in keys.items() if (key,) not in known]
+        known = self._known(keys.values())
+        return [name for name, key in keys.items() if key not in known]
 
     def _write(self, entry: Entry) -> bool:
         if entry.page is None or not self._make_room(entry, size_on_disk(len(entry.page))):

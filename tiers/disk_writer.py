@@ -2,8 +2,9 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from operator import attrgetter
 from pathlib import Path
 from typing import TypeVar
 
@@ -62,7 +63,7 @@ class DiskWriter:
         await asyncio.wait([opening], timeout=_OPEN_SECONDS)
         opening.add_done_callback(lambda _: self._wake())
 
-    def add(self, pages: Iterable[PageRef]) -> None:
+    def add(self, pages: Sequence[PageRef]) -> None:
         """See that these pages get to the disk, or are promoted if they are there."""
         for page in pages:
             if not self.health.may_try or len(self._backlog) >= _MAX_BACKLOG:
@@ -72,7 +73,12 @@ class DiskWriter:
                 hint = earlier.hint.merge(page.hint) if earlier.hint else page.hint
                 page = page._replace(disk_rank=max(page.disk_rank, earlier.disk_rank), hint=hint)
             self._backlog[page.key] = page
-            if len(self._slots) + self._writing < self._host.pool.size // 2:
+        for page in sorted(pages, key=attrgetter("reused")):
+            if len(self._slots) + self._writing >= self._host.pool.size // (
+                4 if page.reused else 2
+            ):
+                break
+            if page.key in self._backlog:
                 self._hold(page.key)
         self._wake()
 

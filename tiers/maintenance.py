@@ -4,6 +4,8 @@ import contextlib
 import sqlite3
 import sys
 from collections.abc import Iterator
+from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 
 import diskcache
@@ -25,8 +27,11 @@ def stats(cache_dir: Path) -> dict[str, object]:
 def verify(cache_dir: Path) -> dict[str, object]:
     with _opened(cache_dir) as store:
         keys = store.keys()
-        damaged = [key for key in keys if not _is_sound(store, folder_in(cache_dir), key)]
-        store.drop(damaged)
+        is_sound = partial(_is_sound, store, folder_in(cache_dir))
+        suspects = list(filterfalse(is_sound, keys))
+        with store.locked():  # a page that a server was evicting looked damaged without the lock
+            damaged = list(filterfalse(is_sound, suspects))
+            store.drop(damaged)
         for _ in store.tidy():
             pass
         return {"sound_pages": len(keys) - len(damaged), "damaged_pages": len(damaged)}

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from itertools import takewhile
+from operator import attrgetter
 from typing import NamedTuple
 
 from tiers.disk_reader import DiskReader
@@ -11,7 +12,7 @@ from tiers.host import HostTier
 from tiers.pages import DiskStats, MemoryStats, Miss, PageRef, Tier
 from tiers.transfers import Pair, Transfers
 
-_WINDOW_BYTES = 32 << 20
+_WINDOW_BYTES = 64 << 20
 _MAX_WINDOW_PAGES = 128
 _NOTICEABLE_SECONDS = 0.25  # a load frees the device for others, so it wins close contests
 
@@ -38,7 +39,7 @@ class TierManager:
         self._one_prefetch = asyncio.Lock()
         self._one_store = asyncio.Lock()
         self._prefetched: dict[int, bytes] = {}  # by slot, which bounds it
-        self._clearing = 0
+        self._clearing = self._era = 0
 
     async def fetch(self, pages: Sequence[PageRef], compute_seconds_per_page: float) -> Found:
         """Copy to the device as many of `pages` as can be had without a gap."""
@@ -62,8 +63,13 @@ class TierManager:
     async def prefetch(self, pages: Sequence[PageRef], compute_seconds_per_page: float) -> None:
         """Bring pages from disk to the host, for a request that is still waiting."""
         rest = pages[: self._host.pool.size // 4 if self._host.caching else 0]
+        era = self._era
         async with self._one_prefetch:  # which leaves admitted requests a share of the disk
-            while rest and self._host.pool.has_room_for(rest[0].host_rank, rest[0].hint):
+            while (
+                rest
+                and era == self._era
+                and self._host.pool.has_room_for(rest[0].host_rank, rest[0].hint)
+            ):
                 if not (slots := self._hold_leading(rest)):
                     slots, _ = await self._read(rest, compute_seconds_per_page)
                     self._prefetched.update(zip(slots, (page.key for page in rest), strict=False))
@@ -71,6 +77,10 @@ class TierManager:
                     return
                 self._host.pool.release(slots)
                 rest = rest[len(slots) :]
+
+    def drop_prefetches(self) -> None:
+        """Those already asked for end after the window that they are reading."""
+        self._era += 1
 
     async def store(self, pages: Sequence[PageRef]) -> None:
         """Write pages through. This waits for the copy to the host, and never for the disk."""
@@ -82,6 +92,8 @@ class TierManager:
                     missing.append(page)
                 else:
                     pool.promote(page.key, page.host_rank, page.hint)
+            if self._writer:  # a long reused prefix must not crowd out the pages that are new
+                missing.sort(key=attrgetter("reused"))
             fresh = sorted(pool.allocate(1)[0] for _ in takewhile(self._has_slot_for, missing))
             await self._transfers.to_host(_pairs(missing, fresh))
             for page, slot in zip(missing, fresh, strict=False):
@@ -131,9 +143,10 @@ class TierManager:
             self._clearing -= 1
 
     def _has_slot_for(self, page: PageRef) -> bool:
-        """On its way to disk, a page borrows a slot even if the host would not keep it."""
-        pool = self._host.pool
-        return pool.available > 0 if self._writer else pool.has_room_for(page.host_rank, page.hint)
+        """On its way to disk, a new page borrows a slot even if the host would not keep it."""
+        if self._writer and not page.reused:
+            return self._host.pool.available > 0
+        return self._host.pool.has_room_for(page.host_rank, page.hint)
 
     def _source(self, page: PageRef, slot: int) -> Tier:
         """A page that is in the host only because the disk has just had it counts as the disk's."""

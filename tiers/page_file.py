@@ -1,7 +1,7 @@
 """A page on disk: its bytes, then a trailer that says what they are."""
 
-import contextlib
 import fcntl
+import mmap
 import os
 import struct
 
@@ -24,31 +24,43 @@ def write_page(descriptor: int, key: bytes, page: memoryview) -> None:
         file.write(_trailer(key, page))
 
 
-def read_page(descriptor: int, key: bytes, page: memoryview) -> None:
-    """Fill `page` straight from the file. After DamagedPage it holds nothing of use."""
-    size = _read_around_cache(descriptor, page) or os.preadv(descriptor, [page], 0)
-    trailer = os.pread(descriptor, TRAILER_SIZE + 1, len(page))  # one more shows a file too long
-    if size != len(page) or trailer != _trailer(key, page):
-        raise DamagedPage
+class PageReader:
+    """Reads a run of pages that were written together, straight into their slots.
 
-
-def _read_around_cache(descriptor: int, page: memoryview) -> int:
-    """Have the disk fill `page` itself, unless the OS has the file cached. Gives 0 if it did not.
-
-    That saves a copy, and memory for a page that the host tier is about to hold anyway.
+    If the OS has not cached the first, the disk fills them all by itself. That saves a copy, and
+    memory for pages that the host tier is about to hold anyway.
     """
+
+    def __init__(self) -> None:
+        self._direct: bool | None = None
+        self._tail = mmap.mmap(-1, mmap.PAGESIZE)  # aligned, as direct reads need
+
+    def read(self, descriptor: int, key: bytes, page: memoryview) -> None:
+        """After DamagedPage, `page` holds nothing of use."""
+        if self._direct is None:
+            self._direct = _is_uncached(descriptor, len(page))
+        size = self._read_direct(descriptor, page) or os.preadv(descriptor, [page, self._tail], 0)
+        if size != len(page) + TRAILER_SIZE or self._tail[:TRAILER_SIZE] != _trailer(key, page):
+            raise DamagedPage
+
+    def _read_direct(self, descriptor: int, page: memoryview) -> int:
+        if not self._direct:
+            return 0
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
+            return os.preadv(descriptor, [page, self._tail], 0)
+        except OSError:  # it depends on the file system and on the page's size
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
+            self._direct = False
+            return 0
+
+
+def _is_uncached(descriptor: int, offset: int) -> bool:
     try:
-        os.preadv(descriptor, [bytearray(1)], len(page), os.RWF_NOWAIT)
-    except BlockingIOError:
-        with contextlib.suppress(OSError):  # it depends on the file system and the page's size
-            try:
-                fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
-                return os.preadv(descriptor, [page], 0)
-            finally:
-                fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
-    except (AttributeError, OSError):  # this system cannot tell what is cached
-        pass
-    return 0
+        os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
+    except (AttributeError, OSError) as error:  # most mean that this system cannot tell
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def _trailer(key: bytes, page: memoryview) -> bytes:

@@ -35,6 +35,8 @@ class PageRef(NamedTuple):
     host_rank: float
     disk_rank: float
     hint: Hint | None = None
+    reused: bool = False
+    """It came from a tier, so it is probably on disk already."""
 
 
 @dataclass(frozen=True)

@@ -28,11 +28,16 @@ class TierActor:
             while True:
                 for message in await inbox.receive():
                     if isinstance(message, m.Closed):
-                        return await self._manager.flush() if self._manager else None
+                        return await self._close()
                     if self._manager:
                         await self._handle(self._manager, message)
                     elif isinstance(message, m.GetStats | m.Clear):
                         self._front.send(message)
+
+    async def _close(self) -> None:
+        if self._manager:
+            self._manager.drop_prefetches()
+            await self._manager.flush()
 
     async def _handle(self, manager: TierManager, message: m.ToTiers) -> None:
         match message:
@@ -46,6 +51,7 @@ class TierActor:
                 stats.host, stats.disk = manager.host_stats(), manager.disk_stats()
                 self._front.send(message)
             case m.Clear(request):
+                manager.drop_prefetches()
                 await asyncio.gather(*self._moves)
                 self._tasks.create_task(self._report_cleared(request, manager.clear()))
 

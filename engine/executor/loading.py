@@ -39,6 +39,10 @@ def load(config: EngineConfig, folder: Path, device: Device | None = None) -> Lo
         raise EngineError(f"max_model_len {config.max_model_len} is beyond the model's {context}")
     device = device or open_device(config, saved_dtype)
     ops, max_tokens = device.ops, config.max_num_batched_tokens or device.default_max_tokens
+    if (config.max_num_seqs or 0) > max_tokens:
+        raise EngineError(
+            f"max_num_seqs is more than max_num_batched_tokens, which is {max_tokens}"
+        )
     max_sequences = min(config.max_num_seqs or device.default_max_sequences, max_tokens)
     limits = Limits(config.page_size, config.max_model_len or context, max_sequences, max_tokens)
 

@@ -79,7 +79,7 @@ class PrefixCache:
             return False
         self.pool.hold(found)
         sequence.pages = found + self.pool.allocate(needed)
-        sequence.planned = len(found) * self.page_size
+        sequence.reused, sequence.planned = len(found), len(found) * self.page_size
         if sequence.shared:
             for key in sequence.keys[len(found) :]:
                 self._claims.setdefault(key, sequence)
@@ -101,6 +101,7 @@ class PrefixCache:
     def fetched(self, sequence: Sequence, result: Fetched) -> None:
         sequence.fetching = False
         self._note_reuse(sequence, result.tiers, result.miss)
+        sequence.reused += len(result.tiers)
         sequence.planned += len(result.tiers) * self.page_size
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
@@ -187,7 +188,9 @@ class PrefixCache:
     def _ref(self, sequence: Sequence, index: int) -> PageRef:
         page, worth = sequence.pages[index] if sequence.pages else -1, sequence.worth
         ranks = worth.rank("host", index), worth.rank("disk", index)
-        return PageRef(sequence.keys[index], page, *ranks, worth.hint(index))
+        return PageRef(
+            sequence.keys[index], page, *ranks, worth.hint(index), index < sequence.reused
+        )
 
     def _note_reuse(self, sequence: Sequence, fetched: list[Tier], miss: Miss | None) -> None:
         if sequence.reuse is not None:  # what it finds again after preemption is no saving

@@ -40,11 +40,13 @@ class Scheduler:
         sequence = self.cache.open(submit)
         sequence.preparing = submit.recipe.steering is not None
         self._waiting.add(sequence)
-        self._newcomers.append(sequence)
+        if not sequence.preparing:
+            self._newcomers.append(sequence)
 
     def prepared(self, request: int) -> None:
         if sequence := self._waiting.get(request):
             sequence.preparing = False
+            self._newcomers.append(sequence)
 
     def abort(self, request: int) -> None:
         if sequence := self._waiting.get(request):

@@ -26,6 +26,8 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     twins: list[int] = field(default_factory=list)
     """Pages that another sequence published first. Held, as parents of this one's later pages."""
+    reused: int = 0
+    """Pages that it was given already written, at its last admission."""
     planned: int = 0
     """Tokens whose KV is in `pages`, or will be when the steps in flight end."""
     published: int = 0

@@ -1,5 +1,6 @@
 """The tokenizer's actor: it stands between callers and the core."""
 
+import logging
 from dataclasses import dataclass, field
 
 from engine import messages as m
@@ -7,6 +8,8 @@ from engine.actors.mailbox import Address, Mailbox
 from engine.errors import EngineError, Overloaded, Unavailable
 from engine.results import Delta
 from engine.text.reply import Reply
+
+log = logging.getLogger("kvtier")
 
 Caller = Address[Delta | m.Question | EngineError]
 
@@ -93,7 +96,13 @@ class TokenizerActor:
         if not request.output:
             self._unanswered_tokens -= len(request.submit.prompt)
         request.output += [token.token_id for token in output.tokens]
-        delta = request.reply.advance(output)
+        try:
+            delta = request.reply.advance(output)
+        except Exception:  # this task serves every request, and must outlive any one of them
+            log.exception("A reply could not be decoded")
+            request.caller.send(EngineError("the reply could not be decoded"))
+            self._abort(output.request)
+            return
         request.caller.send(delta)
         if output.finish:
             self._close(output.request)

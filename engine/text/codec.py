@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import sys
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
@@ -89,6 +90,11 @@ class Codec:
         ]
 
     @cached_property
+    def longest_token(self) -> int:
+        """In characters, or more."""
+        return max(map(len, self._backend.get_vocab()))
+
+    @cached_property
     def _by_bytes(self) -> list[tuple[bytes, int]]:
         tokens = set(range(self._backend.get_vocab_size())) - self.special_tokens
         return sorted((self.token_bytes(token), token) for token in tokens)
@@ -99,6 +105,7 @@ class NoCodec(Codec):
 
     def __init__(self) -> None:
         self.folder = None
+        self.longest_token = sys.maxsize
         self.special_tokens = frozenset()
         self.end_tokens = set()
 

@@ -14,7 +14,7 @@ from engine.text.codec import Codec
 from engine.text.defaults import Defaults
 from engine.text.detokenizer import Detokenizer
 from engine.text.job import Job
-from engine.text.prompts import Prompt, tokenize, truncate
+from engine.text.prompts import Prompt, count_characters, tokenize, truncate
 from engine.validation import check_unicode, checked
 
 
@@ -31,6 +31,8 @@ class Intake:
     def prepare(self, prompt: Prompt, params: SamplingParams) -> Job:
         """The job, complete but for its grammar."""
         params = self._settle(params)
+        if params.truncate_prompt_tokens is None:
+            self._check_characters(count_characters(prompt))
         tokens, chat = tokenize(prompt, params, self._codec, self.template)
         self.check_ids(tokens, "prompt")
         limit = min(self._core.max_model_len, self._core.device_cache_tokens)
@@ -52,12 +54,11 @@ class Intake:
         recipe = Recipe(
             max_tokens=max(1, min(room if params.max_tokens is None else params.max_tokens, room)),
             end_tokens=sorted({*ends, *params.stop_token_ids}),
+            top_p=max(params.top_p or 0, 1e-9),
             top_k=max(params.top_k or 0, 0),
             steering=_steering(params, first_tokens, constrained),
             cache_retention=list(params.cache_retention),
-            **_fields(
-                params, "seed temperature top_p prompt_logprobs priority cache_salt cache_store"
-            ),
+            **_fields(params, "seed temperature prompt_logprobs priority cache_salt cache_store"),
         )
         return Job(tokens, params, recipe, chat, healed)
 
@@ -82,6 +83,17 @@ class Intake:
             stop=[params.stop] if isinstance(params.stop, str) else params.stop,
             **{name: v for name, v in self._sampling.items() if getattr(params, name) is None},
         )
+
+    def _check_characters(self, count: int) -> None:
+        """Spares tokenizing megabytes that could not fit even as the longest of tokens."""
+        context = self._core.max_model_len
+        if count > 16 * context and (least := count // self._codec.longest_token) > context:
+            raise InvalidRequest(
+                f"the prompt is too long: it has at least {least} tokens, "
+                f"and the model's context holds {context}",
+                "prompt",
+                "context_length_exceeded",
+            )
 
     def _check_length(self, tokens: list[int], room: bool) -> None:
         if not tokens:

@@ -36,10 +36,23 @@ def tokenize(
     return chat.tokens, chat
 
 
+def count_characters(prompt: Prompt) -> int:
+    """At most as many as the prompt's text has, without rendering it."""
+    if isinstance(prompt, str):
+        return len(prompt)
+    messages = prompt.messages if isinstance(prompt, Chat) else prompt
+    if not (isinstance(messages, list) and messages and isinstance(messages[0], Mapping)):
+        return 0
+    contents = (message.get("content") for message in messages if isinstance(message, Mapping))
+    return sum(len(content) for content in contents if isinstance(content, str))
+
+
 def truncate(tokens: list[int], params: SamplingParams, limit: int) -> list[int]:
     keep = params.truncate_prompt_tokens
     if keep == -1:
-        keep = max(1, limit - (1 if params.max_tokens is None else params.max_tokens))
+        # A reply that asks for the whole context is clamped, and takes none from the prompt.
+        reply = 1 if params.max_tokens is None or params.max_tokens >= limit else params.max_tokens
+        keep = max(1, limit - reply)
     if keep == 0:
         raise InvalidRequest(
             "truncate_prompt_tokens must be -1, or 1 or more", "truncate_prompt_tokens"

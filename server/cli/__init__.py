@@ -36,4 +36,5 @@ def main() -> None:
     except EngineError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.stdout.flush()
+        os._exit(130)  # a normal exit would wait for a download's threads

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 from engine import Delta, Logprob, ToolCall
@@ -132,9 +133,10 @@ def _call(call: ToolCall, streamed: bool) -> Json:
 
 
 def usage(choices: Sequence[Delta], per_prompt: int = 1) -> Json:
-    """From each choice's last delta, in order. A prompt counts once, with its first choice."""
+    """From each choice's last delta, in order. A prompt counts once, with its coldest choice."""
     counts = [choice.usage for choice in choices if choice.usage]
-    prompts = counts[::per_prompt]
+    groups = (counts[start : start + per_prompt] for start in range(0, len(counts), per_prompt))
+    prompts = [min(group, key=attrgetter("cached_tokens")) for group in groups]
     prompt_tokens = sum(count.prompt_tokens for count in prompts)
     completion_tokens = sum(count.completion_tokens for count in counts)
     tiers = prompts[0].cached_tokens_by_tier

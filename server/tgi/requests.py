@@ -1,4 +1,4 @@
-"""TGI's requests, and what they mean to the engine. As in TGI, an unknown field is ignored."""
+"""TGI's requests, and what they mean to the engine. An unknown parameter is refused."""
 
 from typing import Annotated, Any, Literal
 
@@ -32,7 +32,7 @@ class Grammar(msgspec.Struct):
         raise InvalidRequest(f"for type {self.type!r} it must be {wanted}", "grammar.value")
 
 
-class Parameters(msgspec.Struct, frozen=True, kw_only=True):
+class Parameters(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A value that has the same name in the engine is bounded there.
 
     The defaults are neutral, as in TGI, whatever the model's generation config says.

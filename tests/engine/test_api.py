@@ -26,6 +26,8 @@ async def test_an_engine_from_start_to_stop(tiny):
 
         with pytest.raises(InvalidRequest, match="empty"):
             await engine.generate("")
+        with pytest.raises(InvalidRequest, match="room for 2 choices"):
+            await engine.generate_all("a", SamplingParams(n=3))
         results = await asyncio.gather(
             *(engine.generate("a", LONG) for _ in range(3)), return_exceptions=True
         )

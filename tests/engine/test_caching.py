@@ -198,3 +198,14 @@ async def test_pages_read_while_queued_still_count_as_from_disk(tiny, tmp_path):
             await asyncio.sleep(0.001)
         assert stats.queued == 1
         assert (await queued).cached == {"disk": 64}
+
+
+@pytest.mark.parametrize("host_cache", [0, "256KiB"])
+async def test_a_chat_longer_than_the_host_tier_reaches_the_disk_whole(tiny, tmp_path, host_cache):
+    chat, settings = prompt(961), {"host_cache": host_cache, "max_num_batched_tokens": 64}
+    async with open_core(tiny, disk_cache_dir=tmp_path, **settings) as core:
+        for length in range(65, 962, 64):
+            await core.generate(chat[:length], 1)
+            await core.settle()
+    async with open_core(tiny, disk_cache_dir=tmp_path) as core:
+        assert (await core.generate(chat, 1)).cached == {"disk": 960}

@@ -77,6 +77,7 @@ async def test_a_file_that_is_cut_short_or_missing(folder, name):
     "setting",
     [
         {"max_model_len": 2000},
+        {"max_num_seqs": 1024},
         {"host_cache": 100},
         {"host_cache": "900TiB"},
         {"disk_cache": "1KiB"},

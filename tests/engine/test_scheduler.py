@@ -121,6 +121,15 @@ def test_disk_reads_start_while_a_request_is_queued():
     assert [(type(message), len(message.pages)) for message in sent] == [(m.Prefetch, 2)]
 
 
+def test_a_request_that_only_waits_for_its_steering_is_not_read_twice():
+    scheduler, sent = make(disk=64)
+    submit(scheduler, 0, prompt(40), steering=m.Steering())
+    scheduler.plan()
+    scheduler.prepared(0)
+    scheduler.plan()
+    assert [type(message) for message in sent] == [m.Fetch]
+
+
 def test_logits_that_are_not_finite_fail_only_their_request():
     scheduler, _ = make()
     submit(scheduler, 0, prompt(4))

@@ -151,6 +151,7 @@ def test_max_tokens_is_clamped_to_what_fits(intake):
         ({"truncate_prompt_tokens": 3}, [197, 198, 199]),
         ({"truncate_prompt_tokens": 5, "truncate_from": "center"}, [0, 1, 197, 198, 199]),
         ({"truncate_prompt_tokens": -1, "max_tokens": 62}, [198, 199]),
+        ({"truncate_prompt_tokens": -1, "max_tokens": 9999}, list(range(137, 200))),
     ],
 )
 def test_a_long_prompt_is_cut_on_request(intake, params, kept):
@@ -174,7 +175,9 @@ def test_a_long_prompt_is_cut_on_request(intake, params, kept):
         ("a", {"stop": [""]}, "stop"),
         ("a", {"temperature": float("nan")}, "temperature"),
         ("a", {"top_k": 1.5}, "top_k"),
-        ("a", {"top_p": 0}, "top_p"),
+        ("a", {"top_p": -1}, "top_p"),
+        ("a" * 6000, {}, "at least 1000 tokens"),
+        ([{"role": "user", "content": "a" * 6000}], {}, "at least 1000 tokens"),
         ("a", {"max_tokens": -1}, "max_tokens"),
         ("a", {"max_tokens": 1, "min_tokens": 2}, "min_tokens"),
         ("a", {"logit_bias": {999: 1}}, "logit_bias"),

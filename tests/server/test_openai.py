@@ -73,7 +73,7 @@ def test_sampling_settings_take_effect(api):
         return api.completions.create(model="m", prompt="a", **options).choices[0].text
 
     assert text(seed=1) == text(seed=1) != text(seed=2)
-    assert text(temperature=0) == text(top_p=1e-9) == text(temperature=1e-300) != text(seed=1)
+    assert text(temperature=0) == text(top_p=0) == text(temperature=1e-300) != text(seed=1)
     assert text(temperature=0) == text(extra_body={"top_k": 1})
 
 

@@ -6,10 +6,14 @@ import random
 import shutil
 import stat
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
 from benchmarks.servers import drop_from_os_cache
+from tiers import maintenance
 from tiers.arena import Arena
 from tiers.disk_store import JOURNAL_ROOM, DiskStore, Entry
 from tiers.disk_writer import DiskWriter
@@ -66,6 +70,21 @@ def test_a_page_reads_the_same_when_the_os_has_not_cached_it(tmp_path, size):
     page = Arena(2, size).view(1)
     assert store.read(key(0), page)
     assert page == content
+
+
+def test_verify_does_not_take_an_eviction_in_progress_for_damage(tmp_path):
+    store = DiskStore(tmp_path, CAP)
+    store.save(chain("a", 3, 1))
+    opened = DiskStore(tmp_path, CAP)
+    with (
+        ThreadPoolExecutor() as pool,
+        mock.patch.object(maintenance, "DiskStore", lambda *_, **__: opened),
+    ):
+        with store.locked():
+            store.drop([key("a", 2)])
+            report = pool.submit(maintenance.verify, tmp_path)
+            time.sleep(0.3)
+        assert report.result()["damaged_pages"] == 0
 
 
 def test_a_smaller_cap_is_met_by_tidying(tmp_path):

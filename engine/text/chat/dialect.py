@@ -18,12 +18,8 @@ You can call functions. These are the ones you have:
 
 To call functions, reply in exactly this format, with no other text:
 {example}
-{rule}"""
-_MUST_CALL = "You must call a function now."
-_MAY_CALL = (
-    "The results will be sent to you. When you have them, or when no function is needed, "
-    "answer the user in plain text."
-)
+The results will be sent to you. When you have them, or when no function is needed, answer the \
+user in plain text."""
 # Without this, a small model answers a result with the same call again.
 _AFTER_RESULTS = "\n\nIf this is all you need, answer my question now in a plain sentence."
 
@@ -51,12 +47,10 @@ class Dialect:
         self._parallel = self._shows([user, *_exchange(arguments, ("call00001", "call00002"))])
         self._any_ids = self._shows([user, *_exchange(arguments, ("call_of_any_length",))])
 
-    def fit(
-        self, messages: list[Message], tools: list[Tool], must_call: bool
-    ) -> tuple[list[Message], list[Tool]]:
+    def fit(self, messages: list[Message], tools: list[Tool]) -> tuple[list[Message], list[Tool]]:
         """The messages and tools to give the template. What it cannot write becomes plain text."""
         if tools and not self._tools:
-            messages, tools = _with_instructions(messages, self._instructions(tools, must_call)), []
+            messages, tools = _with_instructions(messages, self._instructions(tools)), []
         if self._calls and not self._parallel:
             messages = _one_call_a_turn(messages)
         if self._calls and not self._any_ids:
@@ -81,12 +75,11 @@ class Dialect:
                 return False
         return all(word in prompt for word in also)
 
-    def _instructions(self, tools: list[Tool], must_call: bool) -> str:
+    def _instructions(self, tools: list[Tool]) -> str:
         example = {"name": "function_name", "arguments": {"argument_name": "value"}}
         return _INSTRUCTIONS.format(
             tools=json.dumps(tools, ensure_ascii=False),
             example=self._format.write([example]),
-            rule=_MUST_CALL if must_call else _MAY_CALL,
         )
 
     def _with_fitting_calls(self, message: Message) -> Message:

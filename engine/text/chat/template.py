@@ -108,7 +108,7 @@ class ChatTemplate:
             raise InvalidRequest("this model has no chat template: send a plain prompt", "messages")
         hide = self._controls.hide
         messages, shown = self._dialects[source].fit(
-            [self._hidden(message) for message in messages], hide(tools.shown), tools.must_call
+            [self._hidden(message) for message in messages], hide(tools.shown)
         )
         opens_turn = chat.add_generation_prompt is not False and not chat.continue_final_message
         try:
