@@ -1,0 +1,1 @@
+"""A server under long abuse, and under very many streams."""
