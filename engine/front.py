@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import itertools
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
@@ -15,6 +16,7 @@ from engine.config import EngineConfig
 from engine.errors import EngineError, InvalidRequest, Unavailable
 from engine.grammars.compiler import GrammarCompiler
 from engine.grammars.spec import Vocabulary, refusal
+from engine.latency import Latencies
 from engine.models.files import locate
 from engine.params import SamplingParams
 from engine.results import Delta, join_choices
@@ -38,10 +40,12 @@ class Front:
         core: m.Ready,
         supervisor: Supervisor,
         inbox: Mailbox,
+        latencies: Latencies,
     ) -> None:
         self.config = config
         self.core = core
         self.codec = text.codec
+        self.latencies = latencies
         self.intake = Intake(text.codec, text.template, text.defaults, core)
         ends = sorted(self.intake.end_tokens)
         self._vocabulary = Vocabulary(
@@ -56,6 +60,10 @@ class Front:
     @property
     def healthy(self) -> bool:
         return self._supervisor.healthy
+
+    @property
+    def core_restarts(self) -> int:
+        return self._supervisor.restarts
 
     async def prepare(self, prompt: Prompt, params: SamplingParams) -> Job:
         """Tokenize, check and compile a request, off the event loop. Raises InvalidRequest."""
@@ -97,9 +105,9 @@ class Front:
         return join_choices([delta async for delta in self.stream(*jobs)])
 
     async def stats(self) -> m.Stats:
-        """Counts start again from zero when the core is restarted."""
+        """All counts but the latencies start again from zero when the core is restarted."""
         stats = (await self._ask(m.GetStats(next(self._ids)))).stats
-        stats.core_restarts = self._supervisor.restarts
+        stats.core_restarts, stats.latencies = self.core_restarts, copy.deepcopy(self.latencies)
         return stats
 
     async def profile(self, start: bool) -> str | None:
@@ -155,7 +163,7 @@ async def open_front(config: EngineConfig) -> AsyncIterator[Front]:
         room = ready.max_num_seqs + config.max_queued
         actor = TokenizerActor(supervisor, room, config.max_queued_tokens)
         supervisor.has_work = actor.has_work
-        front = Front(config, text, ready, supervisor, inbox)
+        front = Front(config, text, ready, supervisor, inbox, actor.latencies)
         # Undone in reverse, so that the actor is still there to tell callers of the stop.
         stack.callback(asyncio.create_task(actor.run(inbox)).cancel)
         stack.push_async_callback(supervisor.stop)

@@ -6,6 +6,7 @@ import msgspec
 
 from engine.config import EngineConfig
 from engine.grammars.spec import CompiledGrammar, Vocabulary
+from engine.latency import Latencies
 from engine.params import LogprobsMode, Retention
 from engine.results import FinishReason, Logprob
 from tiers.pages import DiskStats, MemoryStats, Miss, PageRef, Tier
@@ -215,7 +216,12 @@ class Stats(msgspec.Struct):
     page_tokens: int
     page_bytes: int
     device: MemoryStats
+    prompt_tokens: int = 0
+    saved_prefill_seconds: float = 0.0
+    pages_to_device: int = 0
+    pages_to_host: int = 0
     core_restarts: int = 0
+    latencies: Latencies | None = None
     host: MemoryStats | None = None
     disk: DiskStats | None = None
 

@@ -7,6 +7,8 @@ from engine.front import Front
 from server.access import require_keys
 from server.admin import Admin
 from server.config import ServerConfig
+from server.dashboard.files import serve_dashboard
+from server.metrics.routes import Metrics
 from server.native import Native
 from server.openai.errors import errors_as_json
 from server.openai.responses.routes import Responses
@@ -30,6 +32,7 @@ def create_app(front: Front, config: ServerConfig, model: str) -> web.Applicatio
         return json_response(await front.stats())
 
     app = web.Application(middlewares=[errors_as_json], client_max_size=MAX_BODY)
+    app.middlewares.append(serve_dashboard())
     guard_origins(app, config)
     app.middlewares.append(require_keys(config))
     app.on_response_prepare.append(add_request_id)
@@ -39,5 +42,6 @@ def create_app(front: Front, config: ServerConfig, model: str) -> web.Applicatio
     app.add_routes(Native(front).routes())
     app.add_routes(Tgi(front, config.served_model_name or model).routes())
     app.add_routes(Admin(front).routes())
+    app.add_routes(Metrics(front).routes())
     app.add_routes([web.get("/openapi.json", openapi)])
     return app

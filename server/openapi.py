@@ -92,8 +92,11 @@ _OPERATIONS = {
     "POST /native/generate": Operation("Stream the engine's deltas", (NativeRequest,), (_EVENTS,)),
     "POST /admin/cache/warm": Operation("Put a prompt in the cache", (WarmRequest,)),
     "POST /admin/cache/clear": Operation("Empty every tier of the cache"),
+    "POST /admin/profile/start": Operation("Start the torch profiler"),
+    "POST /admin/profile/stop": Operation("Stop the profiler, and name its trace"),
     "GET /health": Operation("Check that the core can serve"),
     "GET /stats": Operation("Count requests, tokens and pages", reply=Stats),
+    "GET /metrics": Operation("Give metrics to Prometheus", media=("text/plain",)),
     "GET /openapi.json": Operation("This document"),
 }
 _KEYS = {

@@ -27,6 +27,7 @@ class TierManager:
     """Pages move in windows, so that reading one overlaps with copying the last to the device."""
 
     def __init__(self, host: HostTier, transfers: Transfers, writer: DiskWriter | None) -> None:
+        self.pages_to_device = self.pages_to_host = 0
         self._host = host
         self._transfers = transfers
         self._writer = writer
@@ -84,6 +85,7 @@ class TierManager:
                     pool.promote(page.key, page.host_rank, page.hint)
             fresh = sorted(pool.allocate(1)[0] for _ in takewhile(self._has_slot_for, missing))
             await self._transfers.to_host(_pairs(missing, fresh))
+            self.pages_to_host += len(fresh)
             for page, slot in zip(missing, fresh, strict=False):
                 pool.publish(slot, page.key, page.host_rank, page.hint)
             if self._writer:
@@ -178,6 +180,7 @@ class TierManager:
 
     async def _upload(self, pages: Sequence[PageRef], slots: list[int]) -> None:
         await self._transfers.to_device(_pairs(pages, slots))
+        self.pages_to_device += len(slots)
         self._host.pool.release(slots)
 
 

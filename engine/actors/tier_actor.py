@@ -44,6 +44,8 @@ class TierActor:
                 self._move(self._store(manager, message))
             case m.GetStats(stats=m.Stats() as stats):
                 stats.host, stats.disk = manager.host_stats(), manager.disk_stats()
+                stats.pages_to_device = manager.pages_to_device
+                stats.pages_to_host = manager.pages_to_host
                 self._front.send(message)
             case m.Clear(request):
                 await asyncio.gather(*self._moves)

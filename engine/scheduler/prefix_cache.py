@@ -35,6 +35,9 @@ class PrefixCache:
         self.pool = PagePool(capacities["device"], clock=clock)
         self.stores_in_flight = 0
         self.reused_tokens: dict[str, int] = dict.fromkeys(TIERS, 0)
+        self.prompt_tokens = 0
+        self.saved_seconds = 0.0
+        self._priced_tokens = 0
         self._root = root
         self._tiers = tiers
         self._has_lower_tiers = bool(capacities.get("host") or capacities.get("disk"))
@@ -158,6 +161,15 @@ class PrefixCache:
         if tokens >= 8 * self.page_size:
             latest, usual = seconds * self.page_size / tokens, self._compute_seconds_per_page
             self._compute_seconds_per_page = usual + (latest - usual) / 4 if usual else latest
+            self._price_reuse()
+
+    def _price_reuse(self) -> None:
+        """At the speed of the time. Reuse that comes before any measurement waits for the first."""
+        if self._compute_seconds_per_page:
+            reused = sum(self.reused_tokens.values())
+            pages = (reused - self._priced_tokens) / self.page_size
+            self.saved_seconds += pages * self._compute_seconds_per_page
+            self._priced_tokens = reused
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -196,6 +208,8 @@ class PrefixCache:
         by_tier["device"] = sequence.planned
         for tier, tokens in by_tier.items():
             self.reused_tokens[tier] += tokens
+        self.prompt_tokens += len(sequence.tokens)
+        self._price_reuse()
         rest = self._reusable_keys(sequence)[sequence.planned // self.page_size + len(fetched) :]
         if rest and miss is None:
             miss = "evicted" if rest[0] in self._history else "never_seen"

@@ -130,6 +130,8 @@ class Scheduler:
             page_tokens=self.cache.page_size,
             page_bytes=self.cache.page_bytes,
             device=self.cache.pool.stats(),
+            prompt_tokens=self.cache.prompt_tokens,
+            saved_prefill_seconds=self.cache.saved_seconds,
         )
 
     def _admit(self) -> None:

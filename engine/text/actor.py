@@ -1,10 +1,12 @@
 """The tokenizer's actor: it stands between callers and the core."""
 
+import time
 from dataclasses import dataclass, field
 
 from engine import messages as m
 from engine.actors.mailbox import Address, Mailbox
 from engine.errors import EngineError, Overloaded, Unavailable
+from engine.latency import Latencies
 from engine.results import Delta
 from engine.text.reply import Reply
 
@@ -22,12 +24,14 @@ class _Request:
     reply: Reply
     output: list[int] = field(default_factory=list)
     crashes: int = 0
+    waiting_since: float = field(default_factory=time.monotonic)
 
 
 class TokenizerActor:
     """While a core restarts, requests wait here. If it fails to, they are turned away."""
 
     def __init__(self, core: Address[m.ToCore], max_requests: int, max_tokens: int) -> None:
+        self.latencies = Latencies()
         self._core = core
         self._max_requests = max_requests
         self._max_tokens = max_tokens
@@ -45,11 +49,12 @@ class TokenizerActor:
             for message in await inbox.receive():
                 match message:
                     case m.Outputs(outputs):
+                        now = time.monotonic()
                         for output in outputs:
-                            self._deliver(output)
+                            self._deliver(output, now)
                     case m.Call(m.Submit() as submit, caller, reply):
                         self._open(_Request(submit, caller, reply))
-                    case m.Call(question, caller):
+                    case m.Call(m.GetStats() | m.Clear() | m.Profile() as question, caller):
                         self._ask(question, caller)
                     case m.Abort(request):
                         self._abort(request)
@@ -83,7 +88,7 @@ class TokenizerActor:
             self._questions[question.request] = caller
             self._core.send(question)
 
-    def _deliver(self, output: m.Output) -> None:
+    def _deliver(self, output: m.Output, now: float) -> None:
         request = self._requests.get(output.request)
         if request is None:  # it ended here while the core was a step ahead
             return
@@ -92,6 +97,9 @@ class TokenizerActor:
             return
         if not request.output:
             self._unanswered_tokens -= len(request.submit.prompt)
+        waits = self.latencies.inter_token if request.output else self.latencies.first_token
+        waits.observe(now - request.waiting_since)
+        request.waiting_since = now
         request.output += [token.token_id for token in output.tokens]
         delta = request.reply.advance(output)
         request.caller.send(delta)

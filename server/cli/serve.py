@@ -17,6 +17,7 @@ from engine.validation import checked
 from server.app import create_app
 from server.cli.flags import add_engine_arguments, add_flags, engine_config, settings_for
 from server.config import ServerConfig
+from server.metrics.push import pushing_metrics
 
 log = logging.getLogger("kvtier")
 
@@ -71,6 +72,7 @@ async def _serve(engine: EngineConfig, config: ServerConfig, listener: socket.so
             raise _cannot_listen(config, error) from None
         host = f"[{config.host}]" if ":" in config.host else config.host
         log.info("Serving %s at http://%s:%d", engine.model, host, listener.getsockname()[1])
-        await stop.wait()
+        with pushing_metrics(front, config, listener.getsockname()[1]):
+            await stop.wait()
         log.info("Stopping")
         await runner.cleanup()

@@ -1,0 +1,41 @@
+// The three tiers, and what they have saved.
+
+import { byId, fill, fromTemplate } from "./dom.js";
+import { bytes, count, duration, percent } from "./format.js";
+
+export const TIERS = ["device", "host", "disk"];
+
+const cards = TIERS.map((name) => {
+  const card = fromTemplate("tier");
+  card.classList.add(name);
+  card.querySelector("h2").textContent = name;
+  return card;
+});
+byId("tiers").append(...cards);
+
+export function showTiers(stats) {
+  TIERS.forEach((name, index) => showTier(cards[index], name, stats));
+  const reused = TIERS.reduce((sum, name) => sum + stats.cached_tokens_by_tier[name], 0);
+  // Savings have no price until the server has timed a prefill.
+  const priced = stats.saved_prefill_seconds || !reused;
+  byId("saved").textContent = duration(priced ? stats.saved_prefill_seconds : NaN);
+  byId("reused").textContent = count(reused);
+  byId("generated").textContent = count(stats.generated_tokens);
+}
+
+function showTier(card, name, stats) {
+  const tier = stats[name] ?? {};
+  const capacity = tier.capacity_bytes ?? tier.capacity_pages * stats.page_bytes;
+  const used = tier.used_bytes ?? tier.cached_pages * stats.page_bytes;
+  const size = `${tier.failing ? "failing · " : ""}${bytes(used)} of ${bytes(capacity)}`;
+  card.classList.toggle("off", !capacity);
+  card.classList.toggle("failing", Boolean(tier.failing));
+  card.querySelector(".meter i").style.width = `${capacity ? (100 * used) / capacity : 0}%`;
+  fill(card, {
+    size: capacity ? size : "",
+    share: capacity ? percent(used / capacity) : "Off",
+    held: count(tier.cached_pages * stats.page_tokens),
+    reused: count(stats.cached_tokens_by_tier[name]),
+    evicted: count(tier.evicted_pages * stats.page_tokens),
+  });
+}

@@ -1,0 +1,1 @@
+"""Metrics, scraped from /metrics or pushed. Internal."""

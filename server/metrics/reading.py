@@ -1,0 +1,120 @@
+"""The engine's counts at one moment, as Prometheus metrics."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from engine.errors import Unavailable
+from engine.front import Front
+from engine.latency import Histogram
+from engine.messages import Stats
+
+CORE_SECONDS = 2.0
+"""How long a reading waits for the core. One that hangs must not take the metrics with it."""
+
+
+async def read_metrics(front: Front) -> CollectorRegistry:
+    stats = None
+    with contextlib.suppress(Unavailable, TimeoutError):
+        async with asyncio.timeout(CORE_SECONDS):
+            stats = await front.stats()
+    metrics = list(_of_front(front, up=stats is not None and front.healthy))
+    if stats:
+        metrics += [*_of_scheduler(stats), *_of_tiers(stats)]
+    registry = CollectorRegistry()
+    registry.register(_Reading(metrics))
+    return registry
+
+
+class _Reading(Collector):
+    def __init__(self, metrics: list[Metric]) -> None:
+        self._metrics = metrics
+
+    def collect(self) -> list[Metric]:
+        return self._metrics
+
+
+def _of_front(front: Front, up: bool) -> Iterator[Metric]:
+    first, later = front.latencies.first_token, front.latencies.inter_token
+    yield _gauge("up", "1 while the core answers and makes progress", up)
+    yield _counter("core_restarts", "Cores that were replaced", front.core_restarts)
+    yield _histogram("first_token_seconds", "From joining the queue to the first token", first)
+    yield _histogram("inter_token_seconds", "From one token of a reply to the next", later)
+
+
+def _of_scheduler(stats: Stats) -> Iterator[Metric]:
+    yield _gauge("requests_running", "Requests that hold device pages", stats.running)
+    yield _gauge("requests_queued", "Requests that wait for a turn", stats.queued)
+    yield _counter("preemptions", "Requests sent back to the queue", stats.preemptions)
+    yield _counter("steps", "Forward passes", stats.steps)
+    yield _counter("busy_seconds", "Time spent in forward passes", stats.busy_seconds)
+    yield _counter("prompt_tokens", "Prompt tokens, reused or not", stats.prompt_tokens)
+    yield _counter("computed_tokens", "Tokens that went through the model", stats.computed_tokens)
+    yield _counter("generated_tokens", "Tokens of replies", stats.generated_tokens)
+    yield _counter(
+        "saved_prefill_seconds",
+        "What computing the reused tokens would have taken",
+        stats.saved_prefill_seconds,
+    )
+
+
+def _of_tiers(stats: Stats) -> Iterator[Metric]:
+    page, disk = stats.page_bytes, stats.disk
+    memory = {"device": stats.device} | ({"host": stats.host} if stats.host else {})
+    capacity = {name: tier.capacity_pages * page for name, tier in memory.items()}
+    used = {name: tier.cached_pages * page for name, tier in memory.items()}
+    held = {name: tier.held_pages * page for name, tier in memory.items()}
+    evicted = {name: tier.evicted_pages for name, tier in memory.items()}
+    read = {"host": stats.pages_to_device * page} if stats.host else {}
+    written = {"host": stats.pages_to_host * page} if stats.host else {}
+    if disk:
+        capacity["disk"], used["disk"] = disk.capacity_bytes, disk.used_bytes
+        read["disk"], written["disk"] = disk.loaded_pages * page, disk.stored_pages * page
+        evicted["disk"] = disk.evicted_pages
+    yield _gauge("tier_capacity_bytes", "The size of the tier", capacity)
+    yield _gauge("tier_used_bytes", "Pages that a prompt can reuse", used)
+    yield _gauge("tier_held_bytes", "Pages that a request or a transfer is using", held)
+    yield _counter("tier_hit_tokens", "Prompt tokens reused", stats.cached_tokens_by_tier)
+    yield _counter("tier_read_bytes", "Pages copied to the tier above", read)
+    yield _counter("tier_written_bytes", "Pages copied from the tier above", written)
+    yield _counter("tier_evicted_pages", "Pages dropped to make room", evicted)
+    if disk:  # the only tier that can fail while the core lives
+        yield _counter("tier_faults", "Reads and writes that failed", {"disk": disk.faults})
+        yield _counter("tier_damaged_pages", "Pages found corrupt", {"disk": disk.damaged_pages})
+        yield _counter("tier_skipped_pages", "Pages not written", {"disk": disk.skipped_pages})
+        yield _gauge("tier_pending_pages", "Pages yet to be written", {"disk": disk.pending_pages})
+        yield _gauge("tier_failing", "1 while faults keep it out of use", {"disk": disk.failing})
+
+
+_Value = float | Mapping[str, float]
+"""One number, or one for each tier."""
+
+
+def _gauge(name: str, meaning: str, value: _Value) -> Metric:
+    return _family(GaugeMetricFamily, name, meaning, value)
+
+
+def _counter(name: str, meaning: str, value: _Value) -> Metric:
+    return _family(CounterMetricFamily, name, meaning, value)
+
+
+def _family(
+    kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, meaning: str, value: _Value
+) -> Metric:
+    if not isinstance(value, Mapping):
+        return kind(f"kvtier_{name}", meaning, float(value))
+    family = kind(f"kvtier_{name}", meaning, labels=["tier"])
+    for tier, number in value.items():
+        family.add_metric([tier], float(number))
+    return family
+
+
+def _histogram(name: str, meaning: str, waits: Histogram) -> Metric:
+    bounds = [*map(str, waits.bounds), "+Inf"]
+    buckets = list(zip(bounds, accumulate(waits.counts), strict=True))
+    return HistogramMetricFamily(f"kvtier_{name}", meaning, buckets, waits.seconds)

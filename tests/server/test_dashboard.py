@@ -1,0 +1,132 @@
+"""The page at /ui: its files, and what it does in a browser."""
+
+import json
+import re
+import shutil
+from urllib.parse import urljoin
+
+import pytest
+from aiohttp.test_utils import TestClient, TestServer
+
+from server.app import create_app
+from server.config import ServerConfig
+from tests.support.http import serve
+
+MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
+LINKS = re.compile(r'(?:src=|href=|from |import )"([^"]+)"')
+
+
+@pytest.fixture
+async def http():
+    """No request here gets as far as the engine."""
+    async with TestClient(TestServer(create_app(None, ServerConfig(api_key="k"), "m"))) as opened:
+        yield opened
+
+
+async def test_the_page_and_all_that_it_links_come_from_the_server_without_a_key(http):
+    paths, types = ["/ui"], set()
+    for path in paths:
+        reply = await http.get(path)
+        text = (await reply.text()).replace('xmlns="http://www.w3.org/2000/svg"', "")
+        assert reply.status == 200, path
+        assert not re.search(r"""://|["'(]//|url\(|@import""", text), path
+        policy = reply.headers["Content-Security-Policy"]
+        assert policy.startswith("default-src 'none'")
+        assert not re.search(r"unsafe|\*|:", policy)
+        types.add(reply.content_type)
+        paths += {urljoin(path, link) for link in LINKS.findall(text)} - set(paths)
+    assert types == {"text/html", "text/css", "text/javascript", "image/svg+xml"}
+    assert "/ui/format.js" in paths
+    assert (await http.get("/ui/")).url.path == "/ui"
+
+
+async def test_nothing_else_is_let_past_the_key(http):
+    for path in ("/stats", "/metrics", "/uix", "/ui/files.py", "/ui/..%2Ffiles.py"):
+        assert (await http.get(path)).status == 401, path
+    assert (await http.post("/ui")).status == 401
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    found = shutil.which("chromium") or shutil.which("chromium-browser")
+    return found or pytest.skip("there is no chromium on PATH")
+
+
+@pytest.fixture(scope="module")
+def server(chromium, tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cache")
+    settings = {"served_model_name": MARKUP, "api_key": "none", "max_model_len": 400}
+    with serve(tiny, disk_cache_dir=folder, **settings) as running:
+        yield running
+
+
+@pytest.fixture
+async def page(chromium, server):
+    """At the prompt for the key. A script's error or a breach of the policy fails the test."""
+    from playwright.async_api import async_playwright
+
+    async with async_playwright() as driver:
+        browser = await driver.chromium.launch(executable_path=chromium, args=["--disable-quic"])
+        opened, faults = await browser.new_page(), []
+        opened.on("pageerror", lambda error: faults.append(error))
+        opened.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
+        await opened.goto(f"{server.url}/ui")
+        yield opened
+        await browser.close()
+    assert not faults
+
+
+async def enter(page, field, text):
+    await page.fill(field, text)
+    await page.press(field, "Enter")
+
+
+async def shown(page, selector, pattern):
+    found = page.locator(selector, has_text=re.compile(pattern))
+    await found.first.wait_for()
+    return found
+
+
+@pytest.mark.full
+async def test_it_asks_for_the_key_until_it_is_right_and_keeps_it(page):
+    await enter(page, "#key", "wrong")
+    await shown(page, "#status", "refused")
+    await enter(page, "#key", "none")
+    await shown(page, "#status", "0 running")
+    await page.reload()
+    await shown(page, "#status", "0 running")
+    assert await page.is_hidden("#unlock")
+
+
+@pytest.mark.full
+async def test_a_repeated_prompt_shows_as_a_hit_in_the_chat_the_tiers_and_the_charts(page):
+    await enter(page, "#key", "none")
+    await shown(page, "#status", "running")
+    for expected in (r"^\d+ computed", r"^\d+ from device\d+ computed"):
+        await page.click("#new-chat")
+        await enter(page, "#prompt", "a long question " * 12)
+        await shown(page, ".sources", expected)
+        await shown(page, "#send", "Send")
+    reused = (await page.text_content(".sources .device")).split()[0]
+    await shown(page, "#tiers .device .reused", f"^{reused}$")
+    await shown(page, "#tiers .host .share", "Off")
+    await shown(page, "#tiers .disk .held", "^[1-9]")
+    await shown(page, "#saved", r"^(?!0 )[\d.]+ m?s")
+    await page.locator(".bars .device").wait_for()
+    assert await page.locator("#charts article:has(.bars i)").count() == 4
+
+    await page.set_viewport_size({"width": 340, "height": 700})
+    assert (await page.locator("main").bounding_box())["width"] < 340
+    assert await page.evaluate("() => document.documentElement.scrollWidth") == 340
+
+
+@pytest.mark.full
+async def test_the_models_name_and_output_stay_text_and_a_failure_is_shown(page):
+    events = [{"choices": [{"delta": {"content": MARKUP}}]}, {"error": {"message": MARKUP}}]
+    body = "".join(f"data: {json.dumps(event)}\n\n" for event in events)
+    await page.route("**/v1/chat/completions", lambda route: route.fulfill(body=body))
+    await enter(page, "#key", "none")
+    await enter(page, "#prompt", MARKUP)
+    for selector in ("#model", ".user", ".assistant .text", ".assistant .error"):
+        found = await shown(page, selector, "bold")
+        assert await found.text_content() == MARKUP
