@@ -93,7 +93,7 @@ _OPERATIONS = {
     "POST /admin/cache/warm": Operation("Put a prompt in the cache", (WarmRequest,)),
     "POST /admin/cache/clear": Operation("Empty every tier of the cache"),
     "POST /admin/profile/start": Operation("Start the torch profiler"),
-    "POST /admin/profile/stop": Operation("Stop the profiler, and name its trace"),
+    "POST /admin/profile/stop": Operation("Stop it, and give the path of its trace"),
     "GET /health": Operation("Check that the core can serve"),
     "GET /stats": Operation("Count requests, tokens and pages", reply=Stats),
     "GET /metrics": Operation("Give metrics to Prometheus", media=("text/plain",)),
