@@ -96,6 +96,7 @@ _OPERATIONS = {
     "POST /admin/profile/stop": Operation("Stop it, and give the path of its trace"),
     "GET /health": Operation("Check that the core can serve"),
     "GET /stats": Operation("Count requests, tokens and pages", reply=Stats),
+    "GET /metrics": Operation("Give metrics to Prometheus", media=("text/plain",)),
     "GET /openapi.json": Operation("This document"),
 }
 _KEYS = {
