@@ -48,20 +48,21 @@ class Codec:
         self._bos = self.tokenizer.bos_token_id
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        encoding, skip = self._encode(text, add_special_tokens)
+        encoding, skip = self._encode(text, add_special_tokens, offsets=False)
         return encoding.ids[skip:]
 
     def encode_with_offsets(
         self, text: str, add_special_tokens: bool = True
     ) -> tuple[list[int], list[tuple[int, int]]]:
         """Tokens, and their spans in characters."""
-        encoding, skip = self._encode(text, add_special_tokens)
+        encoding, skip = self._encode(text, add_special_tokens, offsets=True)
         return encoding.ids[skip:], encoding.offsets[skip:]
 
-    def _encode(self, text: str, add_special_tokens: bool) -> tuple[Any, int]:
+    def _encode(self, text: str, add_special_tokens: bool, offsets: bool) -> tuple[Any, int]:
         """The encoding, and how many tokens to skip so that a BOS in the text is not doubled."""
-        # Only the batch form releases the GIL.
-        (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        # Only the batch forms release the GIL.
+        encode = self._backend.encode_batch if offsets else self._backend.encode_batch_fast
+        (encoding,) = encode([text], add_special_tokens=add_special_tokens)
         added_one = encoding.special_tokens_mask[:2] == [1, 0]
         return encoding, added_one and encoding.ids[:2] == [self._bos] * 2
 
@@ -102,7 +103,7 @@ class NoCodec(Codec):
         self.special_tokens = frozenset()
         self.end_tokens = set()
 
-    def _encode(self, text: str, add_special_tokens: bool) -> NoReturn:
+    def _encode(self, text: str, add_special_tokens: bool, offsets: bool) -> NoReturn:
         raise InvalidRequest("this model has no tokenizer: send token ids", "prompt")
 
     def decode(self, tokens: Sequence[int]) -> str:

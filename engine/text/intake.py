@@ -31,11 +31,11 @@ class Intake:
     def prepare(self, prompt: Prompt, params: SamplingParams) -> Job:
         """The job, complete but for its grammar."""
         params = self._settle(params)
-        tokens, chat = tokenize(prompt, params, self._codec, self.template)
-        self.check_ids(tokens, "prompt")
+        whole, chat = tokenize(prompt, params, self._codec, self.template)
         limit = min(self._core.max_model_len, self._core.device_cache_tokens)
-        tokens = truncate(tokens, params, limit)
+        tokens = truncate(whole, params, limit)
         self._check_length(tokens, room=params.max_tokens != 0)
+        self.check_ids(whole, "prompt")  # after the length, as this holds the GIL for every token
         room = limit - len(tokens)
 
         constrained = bool(chat.structured if chat else params.structured_outputs)
