@@ -40,8 +40,9 @@ class Measurement(NamedTuple):
 
 
 def run(
-    scratch: Path, few: int = 100, many: int = 1000, tokens: int = 256, rounds: int = 3
+    scratch: Path, few: int = 100, many: int = 1000, tokens: int = 768, rounds: int = 3
 ) -> Iterator[Finding]:
+    """Replies are long, so that the first stream is still flowing when the last one starts."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the server inherits it
     with Server(
@@ -55,12 +56,9 @@ def run(
         host_cache=0,
         disk_cache=0,
     ) as server:
-        _measure(server, many, 1, 16)  # warm-up
-        # Both sizes serve as many requests, and take turns because the machine's speed drifts.
-        pairs = [
-            [_measure(server, size, many // size, tokens) for size in (few, many)]
-            for _ in range(rounds)
-        ]
+        _measure(server, many, 16)  # warm-up
+        # The sizes take turns, because the machine's speed drifts.
+        pairs = [[_measure(server, size, tokens) for size in (few, many)] for _ in range(rounds)]
         for size, results in zip((few, many), zip(*pairs, strict=True), strict=True):
             median = Measurement(*map(statistics.median, zip(*results, strict=True)))
             yield from _describe(size, median, 10_000 if size == many else None)
@@ -77,12 +75,12 @@ def _describe(size: int, result: Measurement, target: float | None) -> Iterator[
     yield Finding(f"{size} streams: tokens per event", result.tokens_per_event)
 
 
-def _measure(server: Server, size: int, waves: int, tokens: int) -> Measurement:
+def _measure(server: Server, size: int, tokens: int) -> Measurement:
     """From the first connection to the last byte, so that opening the streams is paid for too."""
     processes = front_of(server), core_of(server)
     before, started = [cpu_seconds(process) for process in processes], time.perf_counter()
-    streams = [s for _ in range(waves) for s in uvloop.run(_wave(server.url, size, tokens))]
-    seconds, total = time.perf_counter() - started, len(streams) * tokens
+    streams = uvloop.run(_stream_all(server.url, size, tokens))
+    seconds, total = time.perf_counter() - started, size * tokens
     front, core = (
         1e6 * (cpu_seconds(process) - spent) / total
         for process, spent in zip(processes, before, strict=True)
@@ -115,7 +113,7 @@ class _Stream(asyncio.Protocol):
         return self._received.count(b'"finish_reason"')
 
 
-async def _wave(url: str, size: int, tokens: int) -> list[_Stream]:
+async def _stream_all(url: str, size: int, tokens: int) -> list[_Stream]:
     address, loop, dice = urlsplit(url), asyncio.get_running_loop(), random.Random()
     async with asyncio.timeout(_PATIENCE_SECONDS):
         connections = [
