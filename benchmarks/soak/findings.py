@@ -19,7 +19,7 @@ class Finding(NamedTuple):
 
     def __str__(self) -> str:
         bounds = {"at least": self.at_least, "at most": self.at_most}
-        wanted = "".join(f" ({k} {v:,})" for k, v in bounds.items() if v is not None)
+        wanted = "".join(f" ({k} {round(v, 2):,})" for k, v in bounds.items() if v is not None)
         if wanted and self.at_least == self.at_most:
             wanted = f" (must be {self.at_most:,})"
         verdict = "FAIL" if self.failed else "ok" if wanted else ""

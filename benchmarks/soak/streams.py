@@ -40,7 +40,7 @@ class Measurement(NamedTuple):
 
 
 def run(
-    scratch: Path, few: int = 100, many: int = 1000, tokens: int = 768, rounds: int = 3
+    scratch: Path, few: int = 100, many: int = 1000, tokens: int = 1000, rounds: int = 3
 ) -> Iterator[Finding]:
     """Replies are long, so that the first stream is still flowing when the last one starts."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
