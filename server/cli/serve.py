@@ -14,6 +14,7 @@ from engine.config import EngineConfig
 from engine.errors import EngineError
 from engine.front import open_front
 from engine.validation import checked
+from server.accepting import BACKLOG, accept_forever
 from server.app import create_app
 from server.cli.flags import add_engine_arguments, add_flags, engine_config, settings_for
 from server.config import ServerConfig
@@ -67,12 +68,17 @@ async def _serve(engine: EngineConfig, config: ServerConfig, listener: socket.so
         )
         await runner.setup()
         try:
-            await web.SockSite(runner, listener, backlog=2048).start()
+            listener.listen(BACKLOG)
         except OSError as error:
             raise _cannot_listen(config, error) from None
+        assert runner.server
+        accepting = asyncio.create_task(accept_forever(listener, runner.server))
         host = f"[{config.host}]" if ":" in config.host else config.host
         log.info("Serving %s at http://%s:%d", engine.model, host, listener.getsockname()[1])
         with pushing_metrics(front, config, listener.getsockname()[1]):
             await stop.wait()
         log.info("Stopping")
+        accepting.cancel()
+        await asyncio.wait([accepting])
+        listener.close()
         await runner.cleanup()
