@@ -145,16 +145,15 @@ def test_a_killed_run_resumes_without_losing_or_repeating_a_result(tiny, tmp_pat
     assert [r["error"]["line"] for r in found if r["error"]] == [1, 82, 83]
 
 
-def test_a_core_that_dies_leaves_its_lines_for_the_next_run(tiny, tmp_path):
+def test_a_run_outlives_its_core(tiny, tmp_path):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_bytes(b"\n".join(request(str(i), prompt="a", max_tokens=40) for i in range(200)))
     with start(tiny, source, target, "--max-num-seqs=2") as process:
         wait_for_more(target, 0, process)
         for child in psutil.Process(process.pid).children():
             child.kill()
-        log = process.communicate(timeout=60)[1]
-    assert process.returncode == 1
-    assert log.splitlines()[-1] == "error: the engine's core has stopped"
+        process.communicate(timeout=120)
+    assert (process.returncode, len(records(target))) == (0, 200)
     assert {record["error"] for record in records(target)} == {None}
 
 

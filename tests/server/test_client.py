@@ -289,12 +289,9 @@ async def test_it_sends_no_defaults_and_reads_past_what_it_does_not_know():
     }
 
 
-async def test_a_core_that_dies_mid_reply_is_unavailable(server, client):
-    """Last, because it ends the module's server."""
+async def test_a_reply_outlives_its_core(server, client):
     stream = client.stream([1], ENDLESS)
     await anext(stream)
     for child in server.processes[1:]:
         child.kill()
-    with pytest.raises(Unavailable, match="core has stopped"):
-        async for _ in stream:
-            pass
+    assert [delta async for delta in stream][-1].finish_reason == "length"

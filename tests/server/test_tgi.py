@@ -30,7 +30,9 @@ TOKENIZER = byte_tokenizer()
 
 @pytest.fixture(scope="module")
 def server(tiny):
-    with serve(tiny, dtype="float32", max_num_seqs=CAPACITY - 1, max_queued=1) as running:
+    with serve(
+        tiny, dtype="float32", max_num_seqs=CAPACITY - 1, max_queued=1, max_queued_tokens=1500
+    ) as running:
         yield running
 
 
@@ -340,7 +342,7 @@ def test_the_clients_raise_their_typed_errors(server, hub, tgi):
     with pytest.raises(text_generation.errors.ValidationError, match="watermark"):
         list(tgi.generate_stream("a", watermark=True))
     with pytest.raises(text_generation.errors.OverloadedError):
-        tgi.generate("a", do_sample=True, best_of=CAPACITY + 1)
+        tgi.generate("a" * 900, do_sample=True, best_of=2)
     server.settle()
 
 
