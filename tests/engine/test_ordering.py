@@ -97,6 +97,6 @@ async def test_the_next_step_is_launched_while_one_runs(tiny):
             return watched
 
     async with open_core(tiny, on=Watching(0)) as core:
-        assert deepest == 1
+        deepest = 0  # warming up queued steps too
         await core.generate(prompt(5), 20)
     assert deepest == 2
