@@ -70,7 +70,7 @@ BAD_LINES = [
     (request("long", prompt=prompt(2000)), "long", "context_length_exceeded"),
     (request("model", prompt="a", model="other"), "model", "model_not_found"),
     (request("stream", prompt="a", stream=True), "stream", "invalid_request_error"),
-    (request("wide", prompt="a", n=9), "wide", "rate_limit_error"),
+    (request("wide", prompt="a", n=9), "wide", "invalid_request_error"),
 ]
 
 
