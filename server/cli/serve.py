@@ -73,6 +73,7 @@ async def _serve(engine: EngineConfig, config: ServerConfig, listener: socket.so
         except OSError as error:
             raise _cannot_listen(config, error) from None
         gc.freeze()  # or each full collection would walk all of transformers
+        gc.set_threshold(20_000)  # a step of many streams makes thousands of short-lived objects
         assert runner.server
         accepting = asyncio.create_task(accept_forever(listener, runner.server))
         host = f"[{config.host}]" if ":" in config.host else config.host

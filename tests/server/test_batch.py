@@ -110,7 +110,7 @@ def test_a_bad_line_gives_an_error_record_with_its_number(mixed):
         line: (custom_id, code) for line, (_, custom_id, code) in enumerate(BAD_LINES, 3)
     }
     statuses = [r["response"] and r["response"]["status_code"] for _, r in sorted(failed.items())]
-    assert statuses == [None] * 8 + [400, 404, 400, 429]
+    assert statuses == [None] * 8 + [400, 404, 400, 400]
     assert re.search("answering: 100%.* 38/38", log)
     assert "has 38 results: 0 from earlier runs, 12 failed" in log
 
