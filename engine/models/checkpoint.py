@@ -3,6 +3,7 @@
 import hashlib
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from tqdm import tqdm
 
 from engine.errors import EngineError
 from engine.models.files import read_json
+
+FLOATS = torch.bfloat16, torch.float16, torch.float32
 
 _DERIVED = "rotary_emb.inv_freq"  # old checkpoints store this, but it follows from the config
 _HASHERS = min(os.cpu_count() or 1, 8)
@@ -27,7 +30,11 @@ class Checkpoint(ABC):
     def __contains__(self, name: str) -> bool: ...
 
     @abstractmethod
-    def take(self, name: str, *shape: int) -> Tensor: ...
+    def take(self, name: str, *shape: int, dtypes: Collection[torch.dtype] = FLOATS) -> Tensor: ...
+
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        """For a tensor that has not been taken, and that may come in several shapes."""
+        return None
 
     def finish(self) -> str:
         """The digest of all the weights' content, however they were split into files."""
@@ -45,7 +52,7 @@ class Checkpoint(ABC):
 
 def _digest(name: str, tensor: Tensor) -> bytes:
     digest = hashlib.sha256(f"{name} {tensor.dtype} {tuple(tensor.shape)}\n".encode())
-    digest.update(tensor.view(torch.uint8).numpy().data)
+    digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
     return digest.digest()
 
 
@@ -67,7 +74,10 @@ class Safetensors(Checkpoint):
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def take(self, name: str, *shape: int) -> Tensor:
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        return tuple(_open(self._files[name]).get_slice(name).get_shape()) if name in self else None
+
+    def take(self, name: str, *shape: int, dtypes: Collection[torch.dtype] = FLOATS) -> Tensor:
         if name not in self._files:
             raise EngineError(f"the checkpoint has no tensor {name!r}")
         # The file is mapped only while the tensor lives, so loading does not double the memory.
@@ -76,7 +86,7 @@ class Safetensors(Checkpoint):
             raise EngineError(
                 f"tensor {name!r} is {tuple(tensor.shape)}, but the config needs {shape}"
             )
-        if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        if tensor.dtype not in dtypes:
             raise EngineError(f"tensor {name!r} is {tensor.dtype}, which is not supported")
         self._note(name, tensor)
         self._progress.update(tensor.nbytes)
@@ -100,7 +110,7 @@ class RandomWeights(Checkpoint):
     def __contains__(self, name: str) -> bool:
         return False
 
-    def take(self, name: str, *shape: int) -> Tensor:
+    def take(self, name: str, *shape: int, dtypes: Collection[torch.dtype] = FLOATS) -> Tensor:
         tensor = torch.empty(shape, dtype=self._dtype, device=self._generator.device)
         mean, spread = (1.0, 0.1) if len(shape) == 1 else (0.0, shape[-1] ** -0.5)
         tensor.normal_(mean, spread, generator=self._generator)

@@ -6,7 +6,8 @@ from torch import Tensor
 from engine.models.architecture import Architecture
 from engine.models.checkpoint import Checkpoint
 from engine.models.layout import PageLayout, Region
-from engine_kernels.ops import Batch, Matrix, Ops
+from engine_kernels.ops import Batch, Ops
+from engine_kernels.weights import Matrix
 
 
 class Layer:

@@ -5,20 +5,17 @@ distance apart, so a slice of columns is a valid operand.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from engine_kernels.weights import Format, Matrix, Weight
 
-@dataclass(frozen=True, slots=True)
-class Matrix:
-    """A weight of `outputs` x `inputs`, laid out as the backend that packed it likes."""
-
-    data: Tensor
-    outputs: int
-    inputs: int
+KV_TRAILER = 4
+"""Bytes that a quantized key or value takes beyond its codes: a float16 scale and offset."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +41,39 @@ class Batch:
     """This many sequences come first and have one token each."""
     longest_query: int
     """The most tokens that any sequence has in this step."""
+    common: Tensor | None = None
+    """[decodes]: how many leading pages a decode has in common with the one before it.
+
+    A set of decodes with one prefix reads 0, n, n, ... and all its members see the whole of those
+    n pages. This only saves reading, so a backend may ignore it.
+    """
+
+
+@dataclass(frozen=True, slots=True)
+class Routing:
+    """How a token's experts are chosen from its logits. Of equal scores, the first wins."""
+
+    top_k: int
+    sigmoid: bool = False
+    """Scores are each logit's sigmoid, and not the softmax of all."""
+    normalize: bool = True
+    """The chosen scores are scaled to a sum of 1, before `factor`."""
+    factor: float = 1.0
+    teams: int = 1
+    """Experts form this many equal teams, each ranked by the sum of its two best scores."""
+    kept_teams: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Groups:
+    """The choices of [tokens, k], in order of the group chosen and then of token. All int32."""
+
+    starts: Tensor
+    """[groups + 1]: each group's first row, then the number of rows in any group."""
+    sources: Tensor
+    """[tokens * k]: each row's token. Rows past the last group have some valid token."""
+    places: Tensor
+    """[tokens, k]: each choice's row, or -1 where no group was chosen."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,16 +97,33 @@ class Ops(ABC):
     lie any distance apart. A backend may order the last two axes as it likes, and must expect
     anything, NaN included, in slots that the sequence has not written.
 
+    With a `kv_format`, `kv` is uint8, and its last axis is a head's codes and KV_TRAILER.
+    `reference.kv` defines the rounding.
+
     A page size is a power of two from 16. Hidden, MLP and head sizes are multiples of 16.
     """
 
     name: str
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, kv_format: Format | None = None
+    ) -> None:
         self.device = device
         self.weight_dtype = dtype
         self.activation_dtype = dtype
-        self.kv_dtype = dtype
+        self.kv_dtype = torch.uint8 if kv_format else dtype
+        self.kv_format = kv_format
+
+    def kv_width(self, head_size: int) -> int:
+        """The last axis of `kv`."""
+        if not self.kv_format:
+            return head_size
+        return (head_size // 2 if self.kv_format == "int4" else head_size) + KV_TRAILER
+
+    def head_size(self, kv: Tensor) -> int:
+        if not self.kv_format:
+            return kv.shape[-1]
+        return (kv.shape[-1] - KV_TRAILER) * (2 if self.kv_format == "int4" else 1)
 
     def deferred(self) -> AbstractContextManager[object]:
         """Let the operations in a block run as late as its end.
@@ -85,35 +132,98 @@ class Ops(ABC):
         """
         return nullcontext()
 
+    # Matrix products. With integer weights, a backend may round each row of `x` to 8 bits.
+
     @abstractmethod
-    def pack(self, weight: Tensor) -> Matrix:
-        """Copy a weight to the device, in `weight_dtype`."""
+    def pack(self, weight: Weight) -> Matrix:
+        """Copy a weight to the device: as it is quantized, or else in `weight_dtype`."""
+
+    @abstractmethod
+    def stack(self, weights: Sequence[Weight]) -> Matrix:
+        """Pack weights of one shape and format, one for each group or head."""
 
     @abstractmethod
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
         """The row of `table` for each int32 token."""
 
     @abstractmethod
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+        """`x` times the transposed weight, plus a bias in `activation_dtype`."""
+
+    @abstractmethod
+    def grouped_linear(self, x: Tensor, stack: Matrix, groups: Groups) -> Tensor:
+        """Each group's rows times its own weight. Rows in no group may hold and give anything."""
+
+    @abstractmethod
+    def head_linear(self, x: Tensor, stack: Matrix) -> Tensor:
+        """Each head of each row times its own weight, which is not quantized."""
+
+    # Rows
+
+    @abstractmethod
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
         """The given int32 rows of `x`."""
 
     @abstractmethod
-    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        """`x` times the transposed weight."""
+    def put(self, x: Tensor, rows: Tensor, values: Tensor) -> None:
+        """Write `values` over the given int32 rows of `x`."""
+
+    @abstractmethod
+    def take_by_axis(self, table: Tensor, places: Tensor, axes: Tensor) -> Tensor:
+        """out[row, column] is the float32 table[places[row, axes[column]], column]."""
+
+    @abstractmethod
+    def scale(self, x: Tensor, factor: float, softcap: float = 0.0) -> None:
+        """Multiply rows of any width in place, then make them softcap * tanh(x / softcap)."""
 
     @abstractmethod
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, add: Tensor | None = None) -> Tensor:
         """Add `add` to `x` in place, and return `x` normalized and scaled by a float32 weight."""
 
     @abstractmethod
+    def head_norm(self, x: Tensor, weight: Tensor, eps: float) -> None:
+        """Normalize each row's first heads in place. `weight` is float32 [heads, head_size]."""
+
+    @abstractmethod
     def silu_mul(self, x: Tensor) -> Tensor:
         """SiLU of each row's first half, times its second half."""
+
+    @abstractmethod
+    def gelu_mul(self, x: Tensor) -> Tensor:
+        """The same, with GELU in its tanh form."""
+
+    # Experts and adapters
+
+    @abstractmethod
+    def route(self, logits: Tensor, rule: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Each token's int32 experts, best first, and their float32 shares.
+
+        A float32 `bias` on the scores changes who is chosen, and not the shares. A row with NaN
+        still gets valid experts.
+        """
+
+    @abstractmethod
+    def group(self, choices: Tensor, count: int) -> Groups:
+        """Sort contiguous int32 [tokens, k] choices among `count` groups. -1 chooses none."""
+
+    @abstractmethod
+    def mix(
+        self, x: Tensor, groups: Groups, shares: Tensor | None, into: Tensor | None = None
+    ) -> Tensor:
+        """Sum each token's rows of `x`, by their shares if any, onto zeros or in place `into`."""
+
+    @abstractmethod
+    def store_choices(self, choices: Tensor, pages: Tensor, batch: Batch) -> None:
+        """Write each token's int32 row to its slot in int16 [pages, page_size, k]."""
+
+    # Attention
 
     @abstractmethod
     def rope_and_store(self, qkv: Tensor, rope: Tensor, kv: Tensor, batch: Batch) -> Tensor:
         """Rotate queries and keys, write keys and values to their slots, and return the queries.
 
-        `rope` is float32 [positions, head_size], cosines then sines. `qkv` may be overwritten.
+        `rope` is float32 [positions, width], cosines then sines. It turns the first `width` of
+        each head, a multiple of 8 that may be 0. `qkv` may be overwritten.
         """
 
     @abstractmethod
@@ -130,6 +240,25 @@ class Ops(ABC):
 
         With a `window`, a token sees that many positions, its own included. With a `softcap`,
         scaled scores become softcap * tanh(score / softcap).
+        """
+
+    @abstractmethod
+    def rope_and_store_latent(
+        self, queries: Tensor, latent: Tensor, key: Tensor, rope: Tensor, kv: Tensor, batch: Batch
+    ) -> Tensor:
+        """Rotate and return the queries, and write each `latent` and rotated `key` to its slot.
+
+        The queries' heads and the one key are as wide as `rope`, and may be overwritten. Here `kv`
+        is [pages, page_size, latent + key] and never quantized.
+        """
+
+    @abstractmethod
+    def latent_attention(
+        self, queries: Tensor, rotated: Tensor, kv: Tensor, batch: Batch, heads: int, scale: float
+    ) -> Tensor:
+        """Causal attention in which all heads share each slot, and the latents are the values.
+
+        A score is a head of `queries` times the latent, plus that of `rotated` times the key.
         """
 
     @abstractmethod

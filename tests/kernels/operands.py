@@ -8,6 +8,12 @@ import torch
 from torch import Tensor
 
 from engine_kernels.ops import Batch, Sampling
+from engine_kernels.reference import ReferenceOps
+
+CPU = torch.device("cpu")
+GPU = torch.cuda.is_available()
+REFERENCE = ReferenceOps(CPU, torch.float32)
+TOLERANCE = {torch.float32: 3e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 Span = tuple[int, int]
 """A sequence's tokens in this step: the positions from the first number up to the second."""
@@ -28,6 +34,16 @@ class Heads:
     @property
     def qkv_width(self) -> int:
         return (self.queries + 2 * self.kv) * self.size
+
+
+def activations(ops, rows, columns, spread=1.0):
+    return (torch.randn(rows, columns) * spread).to(ops.activation_dtype)
+
+
+def assert_close(actual, expected, precision=None):
+    assert actual.dtype == expected.dtype
+    tolerance = TOLERANCE[precision or expected.dtype]
+    torch.testing.assert_close(actual.cpu(), expected, atol=tolerance, rtol=tolerance)
 
 
 def staged(values: Sequence[float], dtype: torch.dtype, device: torch.device, skew: int) -> Tensor:

@@ -1,18 +1,18 @@
-"""Every operation of every backend computes what the reference does.
-
-The CUDA backend runs on the GPU where there is one, and otherwise in Triton's interpreter, which
-miscomputes bfloat16.
-"""
+"""Every operation of every backend computes what the reference does."""
 
 from itertools import product
 
 import pytest
 import torch
 
-from engine_kernels.reference import ReferenceOps
 from tests.kernels.operands import (
+    CPU,
+    GPU,
     PADDING,
+    REFERENCE,
     Heads,
+    activations,
+    assert_close,
     make_batch,
     make_sampling,
     page_pool,
@@ -22,47 +22,7 @@ from tests.kernels.operands import (
     strided,
 )
 
-CPU = torch.device("cpu")
-GPU = torch.cuda.is_available()
-REFERENCE = ReferenceOps(CPU, torch.float32)
-TOLERANCE = {torch.float32: 3e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 full = pytest.mark.full
-
-# The interpreter computes in NumPy, which warns about the infinities that kernels rely on.
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
-
-
-@pytest.fixture(
-    params=[
-        "cpu-float32",
-        "cpu-bfloat16",
-        pytest.param("cpu-float16", marks=full),
-        "cuda-float16",
-        pytest.param("cuda-float32", marks=full),
-        *(["cuda-bfloat16"] if GPU else []),
-    ]
-)
-def ops(request):
-    torch.manual_seed(0)
-    backend, dtype = request.param.split("-")
-    if backend == "cpu":
-        from engine_kernels.cpu import CpuOps
-
-        return CpuOps(CPU, getattr(torch, dtype))
-    pytest.importorskip("triton")
-    from engine_kernels.cuda import CudaOps
-
-    return CudaOps(torch.device("cuda") if GPU else CPU, getattr(torch, dtype))
-
-
-def activations(ops, rows, columns, spread=1.0):
-    return (torch.randn(rows, columns) * spread).to(ops.activation_dtype)
-
-
-def assert_close(actual, expected, precision=None):
-    assert actual.dtype == expected.dtype
-    tolerance = TOLERANCE[precision or expected.dtype]
-    torch.testing.assert_close(actual.cpu(), expected, atol=tolerance, rtol=tolerance)
 
 
 # Matrices and rows

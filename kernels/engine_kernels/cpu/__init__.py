@@ -1,91 +1,34 @@
-"""The CPU backend: Numba kernels with 16-bit weights and KV, and float32 arithmetic."""
-
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+"""The CPU backend: Numba kernels with narrow weights and KV, and float32 activations."""
 
 import torch
 from torch import Tensor
 
-from engine_kernels.cpu import attention, linear, rowwise, sampling
-from engine_kernels.cpu.memory import ActivationPool, Slabs
-from engine_kernels.cpu.team import Operand, Team, encode
+from engine_kernels.cpu import routing, rowwise, sampling
+from engine_kernels.cpu.launcher import ceil_div
+from engine_kernels.cpu.paged import Paged
+from engine_kernels.cpu.products import Products
 from engine_kernels.cpu.vectors import LANES
-from engine_kernels.ops import Batch, Matrix, Ops, Sampling
-
-_BLOCK_BYTES = 256 << 10  # a block of input rows stays in the second-level cache
-_ITEM_WORK = 1 << 23  # multiply-adds: enough to hide taking an item, few enough to share evenly
+from engine_kernels.ops import Batch, Groups, Routing, Sampling
 
 
-class CpuOps(Ops):
+class CpuOps(Products, Paged):
     name = "cpu"
-
-    def __init__(
-        self, device: torch.device, dtype: torch.dtype, threads: int | None = None
-    ) -> None:
-        super().__init__(device, dtype)
-        self.activation_dtype = torch.float32
-        self.kv_dtype = torch.float32 if dtype == torch.float32 else torch.float16
-        self._team = Team(threads or torch.get_num_threads())
-        self._weights = Slabs()
-        self._empty = ActivationPool().empty
-        self._recording: list[bytes] | None = None
-
-    @contextmanager
-    def record(self) -> Iterator[list[bytes]]:
-        """Collect the launches made in a block instead of running them."""
-        outer, self._recording = self._recording, []
-        try:
-            yield self._recording
-        finally:
-            self._recording = outer
-
-    @contextmanager
-    def deferred(self) -> Iterator[None]:
-        with self.record() as launches:
-            yield
-        self.run(b"".join(launches))
-
-    def run(self, launches: bytes) -> None:
-        if self._recording is None:
-            self._team.run(launches)
-        else:
-            self._recording.append(launches)
-
-    def pack(self, weight: Tensor) -> Matrix:
-        outputs, inputs = weight.shape
-        shape = _ceil_div(outputs, linear.PANEL), inputs, linear.PANEL
-        buffer = self._weights.take(shape[0] * inputs * linear.PANEL * self.weight_dtype.itemsize)
-        panels = torch.from_numpy(buffer).view(self.weight_dtype).view(shape)
-        weight, paired = (
-            weight.to(self.weight_dtype).contiguous(),
-            self.weight_dtype == torch.bfloat16,
-        )
-        self._launch(linear.pack, len(panels), weight, panels, outputs, inputs, int(paired))
-        return Matrix(panels, outputs, inputs)
-
-    def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
-        y = self._empty(len(tokens), table.inputs)
-        self._launch(linear.embed, len(tokens), table.data, tokens, y, table.inputs)
-        return y
 
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
         y = self._empty(len(rows), x.shape[1])
         self._for_rows(rowwise.take, y, x, x.stride(0), rows, y, x.shape[1])
         return y
 
-    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        rows, inputs, panels = x.shape[0], weight.inputs, weight.data.shape[0]
-        y = self._empty(rows, panels * linear.PANEL)
-        blocks = _ceil_div(4 * rows * inputs, _BLOCK_BYTES) or 1
-        block_rows = _ceil_div(rows, blocks * linear.ROWS) * linear.ROWS or 1
-        affordable = _ITEM_WORK // (block_rows * inputs * linear.PANEL)
-        run = max(1, min(affordable, _ceil_div(panels, 3 * self._team.threads)))
-        if rows == 1:
-            run += -run % linear.ABREAST
-        items = _ceil_div(rows, block_rows) * _ceil_div(panels, run)
-        operands = x, x.stride(0), weight.data, y, rows, inputs, panels, block_rows, run
-        self._launch(linear.linear, items, *operands)
-        return y if y.shape[1] == weight.outputs else y[:, : weight.outputs]
+    def put(self, x: Tensor, rows: Tensor, values: Tensor) -> None:
+        self._for_rows(rowwise.put, rows, x, x.stride(0), rows, values, x.shape[1])
+
+    def take_by_axis(self, table: Tensor, places: Tensor, axes: Tensor) -> Tensor:
+        y = self._empty(len(places), len(axes))
+        self._for_rows(rowwise.take_by_axis, y, table, places, places.stride(0), axes, y, len(axes))
+        return y
+
+    def scale(self, x: Tensor, factor: float, softcap: float = 0.0) -> None:
+        self._for_rows(rowwise.scale, x, x, x.stride(0), x.shape[1], float(factor), float(softcap))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, add: Tensor | None = None) -> Tensor:
         y = self._empty(*x.shape)
@@ -95,48 +38,61 @@ class CpuOps(Ops):
         )
         return y
 
+    def head_norm(self, x: Tensor, weight: Tensor, eps: float) -> None:
+        self._for_rows(rowwise.head_norm, x, x, x.stride(0), weight, *weight.shape, float(eps))
+
     def silu_mul(self, x: Tensor) -> Tensor:
-        y = self._empty(x.shape[0], x.shape[1] // 2)
-        self._for_rows(rowwise.silu_mul, x, x, x.stride(0), y, y.shape[1])
+        return self._gate(x, *rowwise.SILU)
+
+    def gelu_mul(self, x: Tensor) -> Tensor:
+        return self._gate(x, *rowwise.GELU)
+
+    def route(self, logits: Tensor, rule: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        rows, experts = logits.shape
+        choices, shares = self._integers(rows, rule.top_k), self._empty(rows, rule.top_k)
+        room = self._empty(rows, 2 * experts + rule.teams)
+        self._for_rows(
+            routing.route,
+            logits,
+            *(logits, logits.stride(0), int(bias is not None), logits if bias is None else bias),
+            *(choices, shares, room, experts, rule.top_k, int(rule.sigmoid), int(rule.normalize)),
+            *(rule.teams, rule.kept_teams, float(rule.factor)),
+        )
+        return choices, shares
+
+    def group(self, choices: Tensor, count: int) -> Groups:
+        tokens, k = choices.shape
+        starts, sources = self._integers(1, count + 1)[0], self._integers(1, tokens * k)[0]
+        places = self._integers(tokens, k)
+        self._launch(routing.group, 1, choices, starts, sources, places, tokens * k, k, count)
+        return Groups(starts, sources, places)
+
+    def mix(
+        self, x: Tensor, groups: Groups, shares: Tensor | None, into: Tensor | None = None
+    ) -> Tensor:
+        (tokens, k), width = groups.places.shape, x.shape[1]
+        y = self._empty(tokens, width) if into is None else into
+        self._for_rows(
+            routing.mix,
+            y,
+            *(
+                x,
+                x.stride(0),
+                groups.places,
+                int(shares is not None),
+                x if shares is None else shares,
+            ),
+            *(int(into is not None), y, y.stride(0), k, width),
+        )
         return y
 
-    def rope_and_store(self, qkv: Tensor, rope: Tensor, kv: Tensor, batch: Batch) -> Tensor:
-        _, kv_heads, _, page_size, head_size = kv.shape
-        heads = qkv.shape[1] // head_size - 2 * kv_heads
-        where = batch.positions, batch.slots, kv, kv.stride(0)
-        shape = heads, kv_heads, page_size, head_size
-        self._for_rows(rowwise.rope_and_store, qkv, qkv, qkv.stride(0), rope, *where, *shape)
-        return qkv[:, : heads * head_size]
-
-    def attention(
-        self,
-        queries: Tensor,
-        kv: Tensor,
-        batch: Batch,
-        scale: float,
-        window: int = 0,
-        softcap: float = 0.0,
-    ) -> Tensor:
-        _, kv_heads, _, page_size, head_size = kv.shape
-        group = queries.shape[1] // (kv_heads * head_size)
-        if group > attention.MAX_ROWS or head_size > attention.MAX_HEAD_SIZE:
-            raise ValueError(f"no CPU kernel for {group} heads of size {head_size} to a KV head")
-        out = self._empty(*queries.shape)
-        tiles = _ceil_div(batch.longest_query, attention.MAX_ROWS // group)
-        items = kv_heads * (batch.decodes + (batch.lengths.shape[0] - batch.decodes) * tiles)
-        self._launch(
-            attention.attention,
-            items,
-            *(queries, queries.stride(0), kv, kv.stride(0)),
-            *(batch.query_starts, batch.lengths, batch.page_starts, batch.pages, out),
-            *(batch.decodes, tiles, kv_heads, group, page_size, head_size),
-            *(window, float(scale), float(softcap)),
-        )
-        return out
+    def store_choices(self, choices: Tensor, pages: Tensor, batch: Batch) -> None:
+        where = batch.slots, pages, pages.stride(0), *pages.shape[1:]
+        self._for_rows(routing.store_choices, choices, choices, *where)
 
     def sample(self, logits: Tensor, how: Sampling, tokens: Tensor, logprobs: Tensor) -> None:
         rows, vocabulary = logits.shape
-        room = self._empty(rows, _ceil_div(vocabulary, LANES) * LANES)
+        room = self._empty(rows, ceil_div(vocabulary, LANES) * LANES)
         self._launch(
             sampling.sample,
             rows,
@@ -144,13 +100,10 @@ class CpuOps(Ops):
             *(tokens, logprobs, room, vocabulary, room.shape[1]),
         )
 
-    def _launch(self, kernel: Callable[..., None], items: int, *operands: Operand) -> None:
-        self.run(encode(kernel, items, operands))
+    def _gate(self, x: Tensor, linear: float, cubic: float) -> Tensor:
+        y = self._empty(x.shape[0], x.shape[1] // 2)
+        self._for_rows(rowwise.gate, x, x, x.stride(0), y, y.shape[1], linear, cubic)
+        return y
 
-    def _for_rows(self, kernel: Callable[..., None], of: Tensor, *operands: Operand) -> None:
-        rows = of.shape[0]
-        self._launch(kernel, _ceil_div(rows, rowwise.ROWS_PER_ITEM), rows, *operands)
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    def _integers(self, rows: int, columns: int) -> Tensor:
+        return self._empty(rows, columns).view(torch.int32)

@@ -2,7 +2,10 @@
 
 import functools
 import hashlib
+import inspect
 import os
+import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,6 +22,9 @@ Pointer = Any
 _OPERANDS = {
     int: types.int64,
     float: types.float32,
+    torch.uint8: types.CPointer(types.uint8),
+    torch.int8: types.CPointer(types.int8),
+    torch.int16: types.CPointer(types.int16),
     torch.int32: types.CPointer(types.int32),
     torch.float32: types.CPointer(types.float32),
     torch.float16: types.CPointer(FLOAT16),
@@ -39,7 +45,7 @@ def compile_kernel(kernel: Callable[..., None], operands: tuple[object, ...]) ->
 
 
 def compile_function(function: Callable[..., Any], signature: Any) -> Any:
-    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_cache_folder())
+    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _cache_folder(function.__module__)
     try:
         return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
     finally:
@@ -47,9 +53,16 @@ def compile_function(function: Callable[..., Any], signature: Any) -> Any:
 
 
 @functools.cache
-def _cache_folder() -> Path:
+def _cache_folder(module: str) -> str:
     """A folder for exactly these sources, as Numba does not notice a change in an imported file."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     base = Path(numba.config.CACHE_DIR or user_cache / "kvtier" / "kernels")
-    return base / hashlib.sha256(sources).hexdigest()[:16]
+    return str(base / _sources_digest(module)[:16])
+
+
+@functools.cache
+def _sources_digest(module: str) -> str:
+    """Of a module, and all that it takes names from in this package."""
+    source = inspect.getsource(sys.modules[module])
+    imported = re.findall(r"^from (engine_kernels\.[\w.]+) import", source, re.MULTILINE)
+    return hashlib.sha256("".join([source, *map(_sources_digest, imported)]).encode()).hexdigest()

@@ -4,23 +4,49 @@ import math
 from typing import Any
 
 from engine_kernels.cpu.compiler import Pointer, inline
-from engine_kernels.cpu.vectors import LANES, exp2, fma, load, maximum, splat, store, total
+from engine_kernels.cpu.vectors import LANES, exp2, fma, largest, load, maximum, splat, store, total
 
 ROWS_PER_ITEM = 8
 LOG2_E = math.log2(math.e)
+SILU = 1.0, 0.0
+GELU = math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)
 
 
 @inline
-def _rows_of(item: int, rows: int) -> Any:
+def rows_of(item: int, rows: int) -> Any:
     return range(item * ROWS_PER_ITEM, min(rows, (item + 1) * ROWS_PER_ITEM))
 
 
 def take(
     item: int, rows: int, x: Pointer, x_stride: int, chosen: Pointer, y: Pointer, width: int
 ) -> None:
-    for row in _rows_of(item, rows):
+    for row in rows_of(item, rows):
         for column in range(width):
             y[row * width + column] = x[chosen[row] * x_stride + column]
+
+
+def put(
+    item: int, rows: int, x: Pointer, x_stride: int, chosen: Pointer, values: Pointer, width: int
+) -> None:
+    for row in rows_of(item, rows):
+        for column in range(width):
+            x[chosen[row] * x_stride + column] = values[row * width + column]
+
+
+def take_by_axis(
+    item: int,
+    rows: int,
+    table: Pointer,
+    places: Pointer,
+    places_stride: int,
+    axes: Pointer,
+    y: Pointer,
+    width: int,
+) -> None:
+    for row in rows_of(item, rows):
+        for column in range(width):
+            place = places[row * places_stride + axes[column]]
+            y[row * width + column] = table[place * width + column]
 
 
 def rms_norm(
@@ -36,7 +62,7 @@ def rms_norm(
     width: int,
     eps: float,
 ) -> None:
-    for row in _rows_of(item, rows):
+    for row in rows_of(item, rows):
         source = x + row * x_stride
         squares = splat(0.0)
         for column in range(0, width, LANES):
@@ -45,55 +71,73 @@ def rms_norm(
                 value = value + load(add + row * add_stride + column)
                 store(source + column, value)
             squares = fma(value, value, squares)
-        scale = 1 / math.sqrt(total(squares) / width + eps)
+        factor = 1 / math.sqrt(total(squares) / width + eps)
         for column in range(0, width, LANES):
-            store(y + row * width + column, load(source + column) * scale * load(weight + column))
+            store(y + row * width + column, load(source + column) * factor * load(weight + column))
 
 
-def silu_mul(item: int, rows: int, x: Pointer, x_stride: int, y: Pointer, width: int) -> None:
-    for row in _rows_of(item, rows):
-        source = x + row * x_stride
-        for column in range(0, width, LANES):
-            gate, up = load(source + column), load(source + width + column)
-            decay = exp2(maximum(gate, -87.0) * -LOG2_E)
-            store(y + row * width + column, gate * up / (decay + 1.0))
-
-
-def rope_and_store(
+def head_norm(
     item: int,
     rows: int,
-    qkv: Pointer,
-    qkv_stride: int,
-    rope: Pointer,
-    positions: Pointer,
-    slots: Pointer,
-    kv: Pointer,
-    page_stride: int,
+    x: Pointer,
+    x_stride: int,
+    weight: Pointer,
     heads: int,
-    kv_heads: int,
-    page_size: int,
-    head_size: int,
+    size: int,
+    eps: float,
 ) -> None:
-    """Keys are stored as [head_size, page_size], so that attention reads 16 tokens at a time."""
-    half = head_size // 2
-    for row in _rows_of(item, rows):
-        source = qkv + row * qkv_stride
-        cos = rope + positions[row] * head_size
-        sin = cos + half
-        for head in range(heads + kv_heads):
-            a = source + head * head_size
-            b = a + half
-            for i in range(half):
-                a[i], b[i] = a[i] * cos[i] - b[i] * sin[i], b[i] * cos[i] + a[i] * sin[i]
-        if slots[row] < 0:
-            continue
-        page, offset = divmod(slots[row], page_size)
-        for head in range(kv_heads):
-            key = source + (heads + head) * head_size
-            value = key + kv_heads * head_size
-            keys = kv + page * page_stride + head * 2 * page_size * head_size
-            values = keys + page_size * head_size
-            for i in range(head_size):
-                store(keys + i * page_size + offset, key[i])
-            for i in range(0, head_size, LANES):
-                store(values + offset * head_size + i, load(value + i))
+    for row in rows_of(item, rows):
+        for start in range(0, heads * size, size):
+            head, squares = x + row * x_stride + start, splat(0.0)
+            for i in range(0, size, LANES):
+                squares = fma(load(head + i), load(head + i), squares)
+            factor = 1 / math.sqrt(total(squares) / size + eps)
+            for i in range(0, size, LANES):
+                store(head + i, load(head + i) * factor * load(weight + start + i))
+
+
+def gate(
+    item: int,
+    rows: int,
+    x: Pointer,
+    x_stride: int,
+    y: Pointer,
+    width: int,
+    linear: float,
+    cubic: float,
+) -> None:
+    """The activation is x * sigmoid(linear * x + cubic * x**3)."""
+    for row in rows_of(item, rows):
+        source = x + row * x_stride
+        for column in range(0, width, LANES):
+            value, up = load(source + column), load(source + width + column)
+            argument = value * fma(value * cubic, value, linear)
+            decay = exp2(maximum(argument, -87.0) * -LOG2_E)
+            store(y + row * width + column, value * up / (decay + 1.0))
+
+
+def add_bias(item: int, rows: int, x: Pointer, x_stride: int, bias: Pointer, width: int) -> None:
+    for row in rows_of(item, rows):
+        for column in range(width):
+            x[row * x_stride + column] += bias[column]
+
+
+@inline
+def soft_capped(x: Any, softcap: float) -> Any:
+    """tanh(x) is 2 / (1 + e**-2x) - 1."""
+    decay = exp2(maximum(x * (2 * LOG2_E / softcap), -126.0) * -1.0)
+    return (2.0 / (decay + 1.0) - 1.0) * softcap
+
+
+def scale(
+    item: int, rows: int, x: Pointer, x_stride: int, width: int, factor: float, softcap: float
+) -> None:
+    whole = width // LANES * LANES
+    for row in rows_of(item, rows):
+        at = x + row * x_stride
+        for i in range(0, whole, LANES):
+            value = load(at + i) * factor
+            store(at + i, soft_capped(value, softcap) if softcap else value)
+        for i in range(whole, width):
+            value = splat(at[i]) * factor
+            at[i] = largest(soft_capped(value, softcap) if softcap else value)

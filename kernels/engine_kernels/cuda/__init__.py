@@ -18,6 +18,7 @@ from engine_kernels.cuda import attention, rope_store, rowwise, sampling
 from engine_kernels.cuda.tiling import Chip
 from engine_kernels.ops import Batch, Sampling
 from engine_kernels.reference import ReferenceOps
+from engine_kernels.weights import Format
 
 
 class CudaOps(ReferenceOps):
@@ -25,8 +26,10 @@ class CudaOps(ReferenceOps):
 
     name = "cuda"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(device, dtype)
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, kv_format: Format | None = None
+    ) -> None:
+        super().__init__(device, dtype, kv_format)
         self.chip = Chip.of(device)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, add: Tensor | None = None) -> Tensor:

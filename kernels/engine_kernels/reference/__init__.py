@@ -1,46 +1,112 @@
 """Every operation in plain torch: slow, and the definition that other backends are held to."""
 
+from collections.abc import Iterator, Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine_kernels.ops import Batch, Matrix, Ops, Sampling
+from engine_kernels.ops import Batch, Groups, Ops, Routing, Sampling
+from engine_kernels.reference.kv import decode, encode
+from engine_kernels.weights import Matrix, Weight, widen
 
 
 class ReferenceOps(Ops):
     name = "reference"
 
-    def pack(self, weight: Tensor) -> Matrix:
-        return Matrix(weight.to(self.device, self.weight_dtype, copy=True), *weight.shape)
+    def pack(self, weight: Weight) -> Matrix:
+        return Matrix(widen(weight).to(self.device, self.weight_dtype, copy=True), *weight.shape)
+
+    def stack(self, weights: Sequence[Weight]) -> Matrix:
+        data = torch.stack([widen(weight) for weight in weights])
+        return Matrix(data.to(self.device, self.weight_dtype), data.shape[1], data.shape[2])
 
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
         return self.take(table.data, tokens)
 
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+        return F.linear(x, weight.data, bias)
+
+    def grouped_linear(self, x: Tensor, stack: Matrix, groups: Groups) -> Tensor:
+        y, starts = x.new_zeros(len(x), stack.outputs), groups.starts.tolist()
+        for weight, start, end in zip(stack.data, starts, starts[1:], strict=False):
+            y[start:end] = F.linear(x[start:end], weight)
+        return y
+
+    def head_linear(self, x: Tensor, stack: Matrix) -> Tensor:
+        heads = x.unflatten(1, (-1, stack.inputs))
+        return torch.einsum("thi,hoi->tho", heads, stack.data).flatten(1).contiguous()
+
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows)
 
-    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        return F.linear(x, weight.data)
+    def put(self, x: Tensor, rows: Tensor, values: Tensor) -> None:
+        x[rows] = values
+
+    def take_by_axis(self, table: Tensor, places: Tensor, axes: Tensor) -> Tensor:
+        return table.gather(0, places.index_select(1, axes).long())
+
+    def scale(self, x: Tensor, factor: float, softcap: float = 0.0) -> None:
+        if softcap:
+            x.copy_((x.float() * (factor / softcap)).tanh_().mul_(softcap))
+        else:
+            x *= factor
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, add: Tensor | None = None) -> Tensor:
         if add is not None:
             x += add
         return F.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)
 
+    def head_norm(self, x: Tensor, weight: Tensor, eps: float) -> None:
+        heads = x[:, : weight.numel()].unflatten(1, weight.shape)
+        heads.copy_(F.rms_norm(heads.float(), weight.shape[1:], eps=eps) * weight)
+
     def silu_mul(self, x: Tensor) -> Tensor:
         gate, up = x.float().chunk(2, dim=1)
         return (F.silu(gate) * up).to(x.dtype)
 
+    def gelu_mul(self, x: Tensor) -> Tensor:
+        gate, up = x.float().chunk(2, dim=1)
+        return (F.gelu(gate, approximate="tanh") * up).to(x.dtype)
+
+    def route(self, logits: Tensor, rule: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        scores = logits.float().sigmoid() if rule.sigmoid else logits.float().softmax(1)
+        merits = scores if bias is None else scores + bias
+        if rule.teams > 1:
+            teams = merits.unflatten(1, (rule.teams, -1))
+            kept = _best(teams.topk(2).values.sum(2), rule.kept_teams)
+            out = torch.ones_like(teams[..., 0], dtype=torch.bool).scatter(1, kept, False)
+            merits = teams.masked_fill(out[..., None], -torch.inf).flatten(1)
+        choices = _best(merits, rule.top_k)
+        shares = scores.gather(1, choices)
+        if rule.normalize:
+            shares /= shares.sum(1, keepdim=True) + 1e-20
+        return choices.int().contiguous(), shares * rule.factor
+
+    def group(self, choices: Tensor, count: int) -> Groups:
+        chosen, order = (
+            choices.flatten().masked_fill(choices.flatten() < 0, count).sort(stable=True)
+        )
+        starts = torch.searchsorted(chosen, torch.arange(count + 1, device=chosen.device))
+        places = order.argsort().view(choices.shape).masked_fill(choices < 0, -1)
+        return Groups(starts.int(), (order // choices.shape[1]).int(), places.int())
+
+    def mix(
+        self, x: Tensor, groups: Groups, shares: Tensor | None, into: Tensor | None = None
+    ) -> Tensor:
+        rows = x[groups.places].float().masked_fill(groups.places[..., None] < 0, 0)
+        total = (rows if shares is None else rows * shares[..., None]).sum(1)
+        return total.to(x.dtype) if into is None else into.copy_(into + total)
+
+    def store_choices(self, choices: Tensor, pages: Tensor, batch: Batch) -> None:
+        _store(pages, batch, choices)
+
     def rope_and_store(self, qkv: Tensor, rope: Tensor, kv: Tensor, batch: Batch) -> Tensor:
-        _, kv_heads, _, page_size, head_size = kv.shape
-        heads = qkv.unflatten(1, (-1, head_size))
-        cos, sin = rope[batch.positions, None].chunk(2, dim=-1)
-        a, b = heads[:, :-kv_heads].float().chunk(2, dim=-1)
-        rotated = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(qkv.dtype)
+        kv_heads = kv.shape[1]
+        heads = qkv.unflatten(1, (-1, self.head_size(kv)))
+        rotated = _rotate(heads[:, :-kv_heads], rope[batch.positions])
         fresh = torch.stack([rotated[:, -kv_heads:], heads[:, -kv_heads:]], dim=2)
-        real = batch.slots >= 0
-        slots = batch.slots[real]
-        kv[slots // page_size, :, :, slots % page_size] = fresh[real].to(kv.dtype)
+        _store(kv.movedim(3, 1), batch, encode(fresh, self.kv_format) if self.kv_format else fresh)
         return rotated[:, :-kv_heads].flatten(1)
 
     def attention(
@@ -52,24 +118,35 @@ class ReferenceOps(Ops):
         window: int = 0,
         softcap: float = 0.0,
     ) -> Tensor:
-        _, kv_heads, _, page_size, head_size = kv.shape
         out = queries.new_zeros(queries.shape)
-        starts = batch.query_starts.tolist()
-        for index, length in enumerate(batch.lengths.tolist()):
-            if length == 0:
-                continue
-            rows = slice(starts[index], starts[index + 1])
-            seen = torch.arange(length, device=kv.device)
-            pages = batch.pages[batch.page_starts[index] + seen // page_size]
-            keys, values = kv[pages, :, :, seen % page_size].float().unbind(2)
-            grouped = queries[rows].float().unflatten(1, (kv_heads, -1, head_size))
+        for rows, slots, distance in _sequences(kv.movedim(3, 1), batch):
+            slots = decode(slots, self.kv_format) if self.kv_format else slots.float()
+            keys, values = slots.unbind(2)
+            grouped = queries[rows].float().unflatten(1, (keys.shape[1], -1, keys.shape[2]))
             scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * scale
             if softcap:
                 scores = softcap * torch.tanh(scores / softcap)
-            distance = batch.positions[rows, None] - seen
-            hidden = (distance < 0) | (distance >= (window or length))
+            hidden = (distance < 0) | (distance >= (window or len(keys)))
             shares = scores.masked_fill(hidden, -torch.inf).softmax(-1)
             out[rows] = torch.einsum("hgqk,khd->qhgd", shares, values).flatten(1)
+        return out
+
+    def rope_and_store_latent(
+        self, queries: Tensor, latent: Tensor, key: Tensor, rope: Tensor, kv: Tensor, batch: Batch
+    ) -> Tensor:
+        angles = rope[batch.positions]
+        _store(kv, batch, torch.cat([latent, _rotate(key[:, None], angles)[:, 0]], dim=1))
+        return _rotate(queries.unflatten(1, (-1, rope.shape[1])), angles).flatten(1)
+
+    def latent_attention(
+        self, queries: Tensor, rotated: Tensor, kv: Tensor, batch: Batch, heads: int, scale: float
+    ) -> Tensor:
+        out, width = queries.new_zeros(queries.shape), queries.shape[1] // heads
+        whole = torch.cat([part.unflatten(1, (heads, -1)) for part in (queries, rotated)], dim=2)
+        for rows, slots, distance in _sequences(kv, batch):
+            scores = torch.einsum("qhd,kd->hqk", whole[rows].float(), slots.float()) * scale
+            shares = scores.masked_fill(distance < 0, -torch.inf).softmax(-1)
+            out[rows] = torch.einsum("hqk,kd->qhd", shares, slots[:, :width].float()).flatten(1)
         return out
 
     def sample(self, logits: Tensor, how: Sampling, tokens: Tensor, logprobs: Tensor) -> None:
@@ -82,6 +159,37 @@ class ReferenceOps(Ops):
                 token = int((running <= how.uniform[index] * running[-1]).sum())
             tokens[index] = token
             logprobs[index] = row.log_softmax(0)[token]
+
+
+def _best(scores: Tensor, count: int) -> Tensor:
+    return scores.argsort(dim=1, descending=True, stable=True)[:, :count]
+
+
+def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
+    half = angles.shape[1] // 2
+    cos, sin = angles[:, None, :half], angles[:, None, half:]
+    a, b, rest = heads.float().tensor_split([half, 2 * half], dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).to(heads.dtype)
+
+
+def _store(pages: Tensor, batch: Batch, values: Tensor) -> None:
+    """`pages` are [pages, page_size, ...]."""
+    real, page_size = batch.slots >= 0, pages.shape[1]
+    slots = batch.slots[real]
+    pages[slots // page_size, slots % page_size] = values[real].to(pages.dtype)
+
+
+def _sequences(pages: Tensor, batch: Batch) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Each sequence's rows, the contents of its slots, and how far each slot is behind each row."""
+    starts, page_size = batch.query_starts.tolist(), pages.shape[1]
+    for index, length in enumerate(batch.lengths.tolist()):
+        if length:
+            rows, seen = (
+                slice(*starts[index : index + 2]),
+                torch.arange(length, device=pages.device),
+            )
+            numbers = batch.pages[batch.page_starts[index] + seen // page_size]
+            yield rows, pages[numbers, seen % page_size], batch.positions[rows, None] - seen
 
 
 def _keep_largest(weights: Tensor, top_k: int, top_p: float) -> Tensor:

@@ -1,0 +1,53 @@
+"""Launching the kernels that write and read pages."""
+
+from torch import Tensor
+
+from engine_kernels.cpu import attention, rope_store
+from engine_kernels.cpu.launcher import Launcher, ceil_div
+from engine_kernels.ops import Batch
+
+
+class Paged(Launcher):
+    def rope_and_store(self, qkv: Tensor, rope: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+        _, kv_heads, _, page_size, head_size = kv.shape
+        heads = qkv.shape[1] // head_size - 2 * kv_heads
+        where = batch.positions, batch.slots, kv, kv.stride(0)
+        shape = heads, kv_heads, page_size, head_size, rope.shape[1]
+        self._for_rows(rope_store.rope_and_store, qkv, qkv, qkv.stride(0), rope, *where, *shape)
+        return qkv[:, : heads * head_size]
+
+    def attention(
+        self,
+        queries: Tensor,
+        kv: Tensor,
+        batch: Batch,
+        scale: float,
+        window: int = 0,
+        softcap: float = 0.0,
+    ) -> Tensor:
+        _, kv_heads, _, page_size, head_size = kv.shape
+        group = queries.shape[1] // (kv_heads * head_size)
+        if group > attention.MAX_ROWS or head_size > attention.MAX_HEAD_SIZE:
+            raise ValueError(f"no CPU kernel for {group} heads of size {head_size} to a KV head")
+        out = self._empty(*queries.shape)
+        tiles = ceil_div(batch.longest_query, attention.MAX_ROWS // group)
+        items = kv_heads * (batch.decodes + (batch.lengths.shape[0] - batch.decodes) * tiles)
+        self._launch(
+            attention.attention,
+            items,
+            *(queries, queries.stride(0), kv, kv.stride(0)),
+            *(batch.query_starts, batch.lengths, batch.page_starts, batch.pages, out),
+            *(batch.decodes, tiles, kv_heads, group, page_size, head_size),
+            *(window, float(scale), float(softcap)),
+        )
+        return out
+
+    def rope_and_store_latent(
+        self, queries: Tensor, latent: Tensor, key: Tensor, rope: Tensor, kv: Tensor, batch: Batch
+    ) -> Tensor:
+        raise NotImplementedError
+
+    def latent_attention(
+        self, queries: Tensor, rotated: Tensor, kv: Tensor, batch: Batch, heads: int, scale: float
+    ) -> Tensor:
+        raise NotImplementedError

@@ -1,0 +1,101 @@
+"""Weights on their way to a backend, and as a backend keeps them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Format = Literal["int8", "int4", "fp8"]
+
+
+@dataclass(frozen=True, slots=True)
+class Quantized:
+    """A weight of (codes - zeros) * scales, with a scale and a zero for each group of inputs.
+
+    A group is a whole row, or a multiple of 32 inputs. Only a row's last group may be short.
+    """
+
+    format: Format
+    codes: Tensor
+    """[outputs, inputs]: int8, from -8 to 7 for int4, or float8_e4m3fn."""
+    scales: Tensor
+    """[outputs, groups] of float32."""
+    group: int
+    zeros: Tensor | None = None
+    """[outputs, groups] of int8, in the range of the codes. Never for fp8."""
+    order: Tensor | None = None
+    """[inputs] of int32: column i of the codes multiplies input order[i]."""
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.codes.shape
+
+
+Weight = Tensor | Quantized
+"""[outputs, inputs]."""
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """A weight of `outputs` x `inputs`, laid out as the backend that packed it likes.
+
+    In a stack of weights, `data` and each of `extras` have one more axis in front.
+    """
+
+    data: Tensor
+    outputs: int
+    inputs: int
+    format: Format | None = None
+    group: int = 0
+    extras: tuple[Tensor | None, ...] = ()
+    """Whatever else the backend needs for this format."""
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Copying these over those of a like matrix makes the two equal."""
+        return [self.data, *(extra for extra in self.extras if extra is not None)]
+
+
+def widen(weight: Weight) -> Tensor:
+    """The numbers that a weight stands for."""
+    if isinstance(weight, Tensor):
+        return weight
+    group_of = torch.arange(weight.shape[1], device=weight.codes.device) // weight.group
+    zeros = 0 if weight.zeros is None else weight.zeros[:, group_of]
+    values = (weight.codes.float() - zeros) * weight.scales[:, group_of]
+    return values if weight.order is None else values[:, weight.order.argsort()]
+
+
+def take_rows(weight: Weight, rows: slice | Tensor) -> Weight:
+    if isinstance(weight, Tensor):
+        return weight[rows]
+    codes = weight.codes.view(torch.int8)[rows].view(weight.codes.dtype)
+    zeros = None if weight.zeros is None else weight.zeros[rows]
+    return replace(weight, codes=codes, scales=weight.scales[rows], zeros=zeros)
+
+
+def join_rows(weights: Sequence[Weight]) -> Weight:
+    """One weight with the outputs of all. Raises ValueError unless they are quantized alike."""
+    if len(weights) == 1:
+        return weights[0]
+    if len({_kind(weight) for weight in weights}) > 1:
+        raise ValueError("they share their input, and must be quantized alike")
+    parts = [weight for weight in weights if isinstance(weight, Quantized)]
+    if not parts:
+        return torch.cat([widen(weight) for weight in weights])
+    zeros = [part.zeros for part in parts if part.zeros is not None]
+    return replace(
+        parts[0],
+        codes=torch.cat([part.codes for part in parts]),
+        scales=torch.cat([part.scales for part in parts]),
+        zeros=torch.cat(zeros) if zeros else None,
+    )
+
+
+def _kind(weight: Weight) -> object:
+    if isinstance(weight, Tensor):
+        return None
+    order = None if weight.order is None else tuple(weight.order.tolist())
+    return weight.format, weight.group, weight.zeros is None, order

@@ -1,0 +1,86 @@
+"""Choosing experts, sorting rows by them and mixing the results, against the reference."""
+
+import pytest
+import torch
+
+from engine_kernels.ops import Groups, Routing
+from tests.kernels.operands import (
+    CPU,
+    PADDING,
+    REFERENCE,
+    activations,
+    assert_close,
+    make_batch,
+    strided,
+)
+
+RULES = {
+    "mixtral": (8, Routing(2)),
+    "unnormalized": (60, Routing(4, normalize=False)),
+    "deepseek": (48, Routing(6, sigmoid=True, factor=2.5, teams=6, kept_teams=2)),
+}
+
+
+def some_choices(tokens, k, count):
+    """Group 1 is empty, and some choices are of no group."""
+    choices = torch.randint(-1, count, (tokens, k), dtype=torch.int32)
+    return choices.masked_fill(choices == 1, 0)
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_route(ops, name):
+    experts, rule = RULES[name]
+    logits = activations(ops, 11, experts)
+    logits[3] = 0  # all tie
+    bias = torch.randn(experts) / 4 if rule.sigmoid else None
+    on_device = None if bias is None else bias.to(ops.device)
+    choices, shares = ops.route(strided(logits, ops.device), rule, on_device)
+    expected_choices, expected_shares = REFERENCE.route(logits, rule, bias)
+    assert torch.equal(choices.cpu(), expected_choices)
+    assert_close(shares, expected_shares)
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_a_row_of_nan_still_gets_valid_experts(ops, name):
+    experts, rule = RULES[name]
+    logits = activations(ops, 2, experts).fill_(torch.nan).to(ops.device)
+    choices, _ = ops.route(logits, rule, None)
+    assert 0 <= choices.min() <= choices.max() < experts
+
+
+@pytest.mark.parametrize(("tokens", "k", "count"), [(1, 8, 32), (5, 1, 3), (300, 4, 7)])
+def test_group(ops, tokens, k, count):
+    choices = some_choices(tokens, k, count)
+    groups, expected = ops.group(choices.to(ops.device), count), REFERENCE.group(choices, count)
+    assert torch.equal(groups.starts.cpu(), expected.starts)
+    assert torch.equal(groups.places.cpu(), expected.places)
+    used = expected.starts[-1]
+    assert torch.equal(groups.sources[:used].cpu(), expected.sources[:used])
+    assert 0 <= groups.sources.min() <= groups.sources.max() < tokens
+
+
+@pytest.mark.parametrize(("weighted", "adding"), [(True, False), (False, True), (True, True)])
+def test_mix_passes_over_rows_in_no_group(ops, weighted, adding):
+    groups = REFERENCE.group(some_choices(9, 3, 4), 4)
+    x, into = activations(ops, 27, 48), activations(ops, 9, 48) if adding else None
+    x[groups.starts[-1] :] = torch.nan
+    shares = torch.rand(9, 3) if weighted else None
+    moved = Groups(*(t.to(ops.device) for t in (groups.starts, groups.sources, groups.places)))
+    ours = strided(into, ops.device) if adding else None
+    mixed = ops.mix(
+        strided(x, ops.device), moved, shares.to(ops.device) if weighted else None, ours
+    )
+    assert_close(ours if adding else mixed, REFERENCE.mix(x, groups, shares, into))
+
+
+def test_store_choices(ops):
+    spans, tables = [(20, 21), PADDING, (14, 19)], [[2, 4], [], [3, 1]]
+    choices = torch.randint(0, 300, (7, 6), dtype=torch.int32)
+    expected = torch.zeros(5, 2, 16, 6, dtype=torch.int16)
+    pages = expected.to(ops.device, copy=True)
+    REFERENCE.store_choices(choices, expected[:, 1], make_batch(spans, tables, 16, CPU))
+    ops.store_choices(
+        choices.to(ops.device), pages[:, 1], make_batch(spans, tables, 16, ops.device)
+    )
+    assert torch.equal(pages.cpu(), expected)
+    assert torch.equal(expected[4, 1, 4].int(), choices[0])

@@ -1,0 +1,46 @@
+"""The small operations on rows that only some families need, against the reference."""
+
+import pytest
+import torch
+
+from tests.kernels.operands import REFERENCE, activations, assert_close, staged, strided
+
+
+def test_put(ops):
+    x, values, rows = activations(ops, 9, 80), activations(ops, 3, 80), [8, 0, 3]
+    ours = strided(x, ops.device)
+    ops.put(ours, staged(rows, torch.int32, ops.device, 1), values.to(ops.device))
+    x[rows] = values
+    assert torch.equal(ours.cpu(), x)
+
+
+def test_take_by_axis(ops):
+    table, places = torch.randn(50, 8), torch.randint(0, 50, (10, 3), dtype=torch.int32)
+    axes = torch.tensor([0, 1, 1, 2] * 2, dtype=torch.int32)
+    taken = ops.take_by_axis(*(t.to(ops.device) for t in (table, places, axes))).cpu()
+    assert torch.equal(taken, REFERENCE.take_by_axis(table, places, axes))
+    assert taken[4, 7] == table[places[4, 2], 7]
+
+
+@pytest.mark.parametrize("softcap", [0.0, 3.0])
+def test_scale(ops, softcap):
+    x = activations(ops, 10, 259, spread=10)
+    ours = strided(x, ops.device)
+    ops.scale(ours, 0.22, softcap)
+    REFERENCE.scale(x, 0.22, softcap)
+    assert_close(ours, x)
+
+
+@pytest.mark.parametrize("size", [16, 96, 256])
+def test_head_norm_leaves_later_heads_alone(ops, size):
+    x, weight = activations(ops, 10, 7 * size, spread=30), torch.randn(5, size)
+    ours = strided(x, ops.device)
+    ops.head_norm(ours, weight.to(ops.device), 1e-6)
+    REFERENCE.head_norm(x, weight, 1e-6)
+    assert_close(ours, x)
+
+
+def test_gelu_mul(ops):
+    x = activations(ops, 10, 2 * 1040, spread=3)
+    x[0, :4] = torch.tensor([-200.0, 200.0, 0.0, -20.0])
+    assert_close(ops.gelu_mul(strided(x, ops.device)), REFERENCE.gelu_mul(x))
