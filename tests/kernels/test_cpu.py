@@ -24,6 +24,28 @@ def test_a_rows_product_has_the_same_bits_in_any_batch_on_any_threads(dtype):
         assert torch.equal(one.linear(x[rows : 2 * rows], packed), whole[rows : 2 * rows])
 
 
+def test_a_rows_product_has_the_same_bits_in_any_group():
+    torch.manual_seed(0)
+    ops = CpuOps(CPU, torch.bfloat16, threads=3)
+    x, weights = torch.randn(1200, 160), torch.randn(3, 130, 160)
+    choices = torch.tensor([0] + [1] * 7 + [2] * 1192, dtype=torch.int32)
+    together = ops.grouped_linear(x, ops.stack(list(weights)), ops.group(choices[:, None], 3))
+    for group, weight in enumerate(weights):
+        alone = ops.linear(x[choices == group], ops.pack(weight))
+        assert torch.equal(together[choices == group], alone)
+
+
+def test_a_recorded_product_follows_new_groups():
+    ops = CpuOps(CPU, torch.float32)
+    x, stack = torch.ones(4, 16), ops.stack([torch.eye(16) * factor for factor in (1, 2, 3)])
+    choices = torch.zeros(4, 1, dtype=torch.int32)
+    with ops.record() as launches:
+        y = ops.grouped_linear(x, stack, ops.group(choices, 3))
+    choices[:, 0] = torch.tensor([0, 1, 2, 2])
+    ops.run(b"".join(launches))
+    assert y[:, 0].tolist() == [1, 2, 3, 3]
+
+
 def test_deferred_launches_run_in_order_and_reuse_buffers():
     ops = CpuOps(CPU, torch.float32, threads=4)
     x, twice = torch.ones(40, 64), ops.pack(2 * torch.eye(64))
@@ -40,7 +62,7 @@ BUILD = """
 import torch
 from engine_kernels.cpu import linear
 from engine_kernels.cpu.compiler import compile_kernel
-operands = (torch.float32, int, torch.bfloat16, torch.float32, int, int, int, int, int)
+operands = (torch.float32, int, torch.bfloat16, torch.float32, int, int, torch.int32, *[int] * 5)
 library = compile_kernel(linear.linear, operands)._library
 print(library.get_asm_str())
 """

@@ -62,29 +62,56 @@ def _multiply_abreast(x: Pointer, panel: Pointer, inputs: int, y: Pointer) -> No
     store_tile(y + 3 * PANEL, 0, d)
 
 
+@inline
+def find_rows(
+    block: int, starts: Pointer, groups: int, rows: int, rows_per_item: int
+) -> tuple[int, int, int]:
+    """Which weight of a stack a block is for, and its rows. There are none past the last block.
+
+    Without groups, each weight takes all rows.
+    """
+    if not groups:
+        part, block = divmod(block, (rows + rows_per_item - 1) // rows_per_item)
+        return part, block * rows_per_item, min(rows, (block + 1) * rows_per_item)
+    for group in range(groups):
+        for row in range(starts[group], starts[group + 1], rows_per_item):
+            if block == 0:
+                return group, row, min(row + rows_per_item, starts[group + 1])
+            block -= 1
+    return 0, 0, 0
+
+
 def linear(
     item: int,
     x: Pointer,
     x_stride: int,
     weight: Pointer,
     y: Pointer,
-    rows: int,
+    y_stride: int,
     inputs: int,
+    starts: Pointer,
+    groups: int,
+    rows: int,
     panels: int,
     rows_per_item: int,
     panels_per_item: int,
 ) -> None:
-    """One block of rows against one run of panels."""
+    """One block of rows against one run of panels, of a weight, a group's or a head's."""
     block, run = divmod(item, (panels + panels_per_item - 1) // panels_per_item)
-    stop = min(rows, (block + 1) * rows_per_item)
-    y_stride = panels * PANEL
+    part, start, stop = find_rows(block, starts, groups, rows, rows_per_item)
+    if start == stop:
+        return
+    weight = weight + part * panels * inputs * PANEL
+    if not groups:
+        x, y = x + part * inputs, y + part * panels * PANEL
     first, last = run * panels_per_item, min(panels, (run + 1) * panels_per_item)
-    while rows == 1 and first + ABREAST <= last:
-        _multiply_abreast(x, weight + first * inputs * PANEL, inputs, y + first * PANEL)
+    while stop - start == 1 and first + ABREAST <= last:
+        a, c = x + start * x_stride, y + start * y_stride + first * PANEL
+        _multiply_abreast(a, weight + first * inputs * PANEL, inputs, c)
         first += ABREAST
     for index in range(first, last):
         panel = weight + index * inputs * PANEL
-        row = block * rows_per_item
+        row = start
         while row < stop:
             a, c = x + row * x_stride, y + row * y_stride + index * PANEL
             left = stop - row
@@ -107,6 +134,13 @@ def linear(
             else:
                 _multiply(zero_tile(1, PANEL), a, x_stride, panel, inputs, c, y_stride)
                 row += 1
+
+
+def trim(row: int, x: Pointer, y: Pointer, heads: int, padded: int, width: int) -> None:
+    """Close the gaps that part-filled panels leave between a row's heads."""
+    for head in range(row * heads, (row + 1) * heads):
+        for column in range(width):
+            y[head * width + column] = x[head * padded + column]
 
 
 def embed(row: int, weight: Pointer, tokens: Pointer, y: Pointer, inputs: int) -> None:
