@@ -80,9 +80,10 @@ def test_silu_mul(ops, rows, width):
 MIXED = [(0, 1), (31, 32), (150, 151), PADDING, (0, 37), (139, 190), (16, 17), (14, 16)]
 
 
-def attend(ops, heads, spans, tables, history, qkv, kv, **options):
+def attend(ops, heads, spans, tables, history, qkv, kv, turned=None, **options):
     """Store what came before this step, then run the step. Returns its queries and its result."""
-    rope = rope_table(max(end for _, end in spans) + 1, heads.size).to(ops.device)
+    turned = heads.size if turned is None else turned
+    rope = rope_table(max(end for _, end in spans) + 1, turned).to(ops.device)
     earlier = [(0, max(start, 0)) for start, _ in spans]
     if cached := [pair for pair in zip(earlier, tables, strict=True) if pair[0][1]]:
         batch = make_batch(*zip(*cached, strict=True), heads.page_size, ops.device)
@@ -144,6 +145,11 @@ def test_attention_over_other_batches(ops, spans):
 def test_attention_with_a_window_or_a_softcap(ops, window, softcap):
     spans = [(5, 6), (22, 23), (23, 24), (330, 331), (0, 40), (330, 480)]
     check_attention(ops, Heads(2, 1, 32), spans, window=window, softcap=softcap)
+
+
+@pytest.mark.parametrize("turned", [0, 8, 24])
+def test_rope_may_turn_only_the_start_of_each_head(ops, turned):
+    check_attention(ops, Heads(4, 2, 32), [(20, 21), PADDING, (3, 12)], turned=turned)
 
 
 @full

@@ -3,6 +3,8 @@
 from torch import Tensor
 
 from engine_kernels.cpu import attention, rope_store
+from engine_kernels.cpu import latent as latents
+from engine_kernels.cpu.folding import TALL
 from engine_kernels.cpu.launcher import Launcher, ceil_div
 from engine_kernels.ops import Batch
 
@@ -45,9 +47,33 @@ class Paged(Launcher):
     def rope_and_store_latent(
         self, queries: Tensor, latent: Tensor, key: Tensor, rope: Tensor, kv: Tensor, batch: Batch
     ) -> Tensor:
-        raise NotImplementedError
+        key_size = key.shape[1]
+        self._for_rows(
+            latents.rope_and_store,
+            queries,
+            *(queries, queries.stride(0), latent, latent.stride(0), key, key.stride(0)),
+            *(rope, batch.positions, batch.slots, kv, kv.stride(0)),
+            *(queries.shape[1] // key_size, kv.shape[1], latent.shape[1], key_size),
+        )
+        return queries
 
     def latent_attention(
         self, queries: Tensor, rotated: Tensor, kv: Tensor, batch: Batch, heads: int, scale: float
     ) -> Tensor:
-        raise NotImplementedError
+        _, page_size, size = kv.shape
+        if size > latents.MAX_SLOT_SIZE:
+            raise ValueError(f"no CPU kernel for a latent and key of size {size}")
+        out, key_size = self._empty(*queries.shape), rotated.shape[1] // heads
+        each = ceil_div(len(queries) * heads, self._team.threads * TALL) * TALL
+        run_rows = min(latents.MAX_ROWS, each)
+        decode_runs = ceil_div(heads, run_rows)
+        runs = ceil_div(batch.longest_query * heads, run_rows)
+        self._launch(
+            latents.attention,
+            batch.decodes * decode_runs + (len(batch.lengths) - batch.decodes) * runs,
+            *(queries, queries.stride(0), rotated, rotated.stride(0), kv, kv.stride(0)),
+            *(batch.query_starts, batch.lengths, batch.page_starts, batch.pages, out),
+            *(batch.decodes, decode_runs, runs, run_rows),
+            *(heads, page_size, size - key_size, key_size, float(scale)),
+        )
+        return out

@@ -1,8 +1,16 @@
 """Rotary embedding, fused with the write of keys and values to their pages."""
 
-from engine_kernels.cpu.compiler import Pointer
+from engine_kernels.cpu.compiler import Pointer, inline
 from engine_kernels.cpu.rowwise import rows_of
 from engine_kernels.cpu.vectors import LANES, load, store
+
+
+@inline
+def rotate(head: Pointer, angles: Pointer, width: int) -> None:
+    half = width // 2
+    a, b, cos, sin = head, head + half, angles, angles + half
+    for i in range(half):
+        a[i], b[i] = a[i] * cos[i] - b[i] * sin[i], b[i] * cos[i] + a[i] * sin[i]
 
 
 def rope_and_store(
@@ -22,16 +30,10 @@ def rope_and_store(
     turned: int,
 ) -> None:
     """Keys are stored as [head_size, page_size], so that attention reads 16 tokens at a time."""
-    half = turned // 2
     for row in rows_of(item, rows):
         source = qkv + row * qkv_stride
-        cos = rope + positions[row] * turned
-        sin = cos + half
         for head in range(heads + kv_heads):
-            a = source + head * head_size
-            b = a + half
-            for i in range(half):
-                a[i], b[i] = a[i] * cos[i] - b[i] * sin[i], b[i] * cos[i] + a[i] * sin[i]
+            rotate(source + head * head_size, rope + positions[row] * turned, turned)
         if slots[row] < 0:
             continue
         page, offset = divmod(slots[row], page_size)

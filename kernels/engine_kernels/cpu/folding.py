@@ -1,0 +1,190 @@
+"""The arithmetic that every kind of attention shares.
+
+Positions are folded in blocks of BLOCK, aligned to the start of the sequence and taken left to
+right, into a running maximum, total and weighted sum for each row. A masked position adds an exact
+zero, so a row's bits do not depend on which rows are folded with it.
+"""
+
+from collections import namedtuple
+from typing import Any
+
+from engine_kernels.cpu.compiler import Pointer, inline
+from engine_kernels.cpu.rowwise import LOG2_E
+from engine_kernels.cpu.vectors import (
+    LANES,
+    add_outer,
+    exp2,
+    largest,
+    load,
+    load_scaled_tile,
+    mask_outside,
+    maximum,
+    prefetch,
+    scratch,
+    splat,
+    store,
+    store_tile,
+    total,
+    zero_tile,
+)
+
+BLOCK = 4 * LANES
+TALL, SHORT = 6, 3
+"""The heights of register tiles."""
+
+_SCORES_ROOM = TALL * BLOCK
+_NOTHING_YET = -1e30  # finite, so that a row whose first block is all masked gives no NaN
+
+Block = namedtuple("Block", "keys values count key_stride value_stride")
+"""Up to BLOCK positions, as pointers to the keys and values of each strip of 16.
+
+A strip's keys are [key_size, 16] and its values are [16, value_size].
+"""
+
+Rows = namedtuple("Rows", "queries sums totals peaks ends key_size value_size")
+"""Queries, what has been folded for each so far, and the int32 position that each sees up to."""
+
+
+@inline
+def rows_in(room: Pointer, ends: Pointer, most: int, key_size: int, value_size: int) -> Rows:
+    """`room` holds most * (key_size + value_size + LANES + 1) floats."""
+    sums = room + most * key_size
+    totals = sums + most * value_size
+    return Rows(room, sums, totals, totals + most * LANES, ends, key_size, value_size)
+
+
+@inline
+def padded(count: int) -> int:
+    """Rows come in whole tiles, which callers fill by repeating the last."""
+    return (count + SHORT - 1) // SHORT * SHORT
+
+
+@inline
+def begin(rows: Rows, row: int, end: int) -> None:
+    for i in range(0, rows.value_size, LANES):
+        store(rows.sums + row * rows.value_size + i, splat(0.0))
+    store(rows.totals + row * LANES, splat(0.0))
+    rows.peaks[row], rows.ends[row] = _NOTHING_YET, end
+
+
+@inline
+def set_query(rows: Rows, row: int, first: int, query: Pointer, size: int, factor: float) -> None:
+    """Fill `size` columns from `first` on. A tile's queries are kept as [key_size, TALL]."""
+    column = rows.queries + ((row // TALL * rows.key_size + first) * TALL + row % TALL)
+    for i in range(size):
+        column[i * TALL] = query[i] * factor
+
+
+@inline
+def finish(rows: Rows, row: int, out: Pointer) -> None:
+    share = 1 / total(load(rows.totals + row * LANES)) if rows.ends[row] else 0.0
+    for i in range(0, rows.value_size, LANES):
+        store(out + i, load(rows.sums + row * rows.value_size + i) * share)
+
+
+@inline
+def strip_at(kv: Pointer, pages: Pointer, stride: int, page_size: int, position: int) -> Any:
+    """A position's page, and its place there."""
+    index, offset = divmod(position, page_size)
+    return kv + pages[index] * stride, offset
+
+
+@inline
+def fold(
+    rows: Rows, count: int, block: Block, ahead: Block, start: int, window: int, softcap: float
+) -> None:
+    """Fold the block at position `start` into the first `count` rows, and prefetch `ahead`."""
+    scores, shrink = scratch(_SCORES_ROOM), scratch(TALL)
+    for top in range(0, count, TALL):
+        tall = count - top > SHORT
+        queries, sums = rows.queries + top * rows.key_size, rows.sums + top * rows.value_size
+        if tall:
+            _score(zero_tile(TALL, LANES), block, ahead, queries, rows.key_size, scores)
+        else:
+            _score(zero_tile(SHORT, LANES), block, ahead, queries, rows.key_size, scores)
+        for i in range(TALL if tall else SHORT):
+            row, stop = top + i, rows.ends[top + i] - start
+            if softcap:
+                _cap(scores + i * BLOCK, softcap)
+            first = stop - window if window else 0
+            shrink[i] = _soften(
+                scores + i * BLOCK, first, stop, rows.peaks + row, rows.totals + row * LANES
+            )
+        if tall:
+            _weigh(zero_tile(TALL, LANES), block, ahead, scores, shrink, sums, rows.value_size)
+        else:
+            _weigh(zero_tile(SHORT, LANES), block, ahead, scores, shrink, sums, rows.value_size)
+        ahead = block  # it has been prefetched once
+
+
+@inline
+def _score(
+    zeros: Any, block: Block, following: Block, queries: Pointer, size: int, scores: Pointer
+) -> None:
+    stride = block.key_stride
+    for strip in range((block.count + LANES - 1) // LANES):
+        keys, ahead, sums = block.keys[strip], following.keys[strip], zeros
+        for i in range(0, size, 4):
+            prefetch(ahead + i * stride)
+            prefetch(ahead + (i + 2) * stride)
+            for j in range(4):
+                sums = add_outer(sums, queries + (i + j) * TALL, 1, keys + (i + j) * stride)
+        store_tile(scores + strip * LANES, BLOCK, sums)
+
+
+@inline
+def _cap(scores: Pointer, softcap: float) -> None:
+    """As `soft_capped`, for scores in units of log 2."""
+    for lane in range(0, BLOCK, LANES):
+        decay = exp2(maximum(load(scores + lane) * (2 / softcap), -126.0) * -1.0)
+        store(scores + lane, (2.0 / (decay + 1.0) - 1.0) * (softcap * LOG2_E))
+
+
+@inline
+def _soften(scores: Pointer, first: int, stop: int, peak: Pointer, totals: Pointer) -> float:
+    """Turn one row's scores into weights, and return the factor that earlier weights shrink by."""
+    if first > 0 or stop < BLOCK:
+        for lane in range(0, BLOCK, LANES):
+            store(scores + lane, mask_outside(load(scores + lane), first - lane, stop - lane))
+    highest = splat(peak[0])
+    for lane in range(0, BLOCK, LANES):
+        highest = maximum(load(scores + lane), highest)
+    top = largest(highest)
+    shrink, sums = 1.0, load(totals)
+    if top > peak[0]:
+        shrink = largest(exp2(peak[0] - top))
+        sums = sums * shrink
+        peak[0] = top
+    for lane in range(0, BLOCK, LANES):
+        weights = exp2(load(scores + lane) - top)
+        store(scores + lane, weights)
+        sums = sums + weights
+    store(totals, sums)
+    return shrink
+
+
+@inline
+def _weigh(
+    like: Any,
+    block: Block,
+    following: Block,
+    weights: Pointer,
+    shrink: Pointer,
+    out: Pointer,
+    size: int,
+) -> None:
+    stride = block.value_stride
+    for column in range(0, size, LANES):
+        sums = load_scaled_tile(like, out + column, size, shrink)
+        for strip in range(block.count // LANES):
+            values, ahead = block.values[strip] + column, following.values[strip] + column * LANES
+            for i in range(0, LANES, 2):
+                prefetch(ahead + i * LANES)
+                sums = add_outer(sums, weights + (strip * LANES + i), BLOCK, values + i * stride)
+                sums = add_outer(
+                    sums, weights + (strip * LANES + i + 1), BLOCK, values + (i + 1) * stride
+                )
+        for i in range(block.count // LANES * LANES, block.count):
+            values = block.values[i // LANES] + (i % LANES * stride + column)
+            sums = add_outer(sums, weights + i, BLOCK, values)
+        store_tile(out + column, size, sums)
