@@ -1,6 +1,7 @@
 """Choosing which of a step's decodes read their common prefix together."""
 
 from bisect import bisect_left
+from itertools import pairwise
 
 from engine.messages import Chunk
 
@@ -24,7 +25,12 @@ def common_pages(chunks: list[Chunk], page_size: int) -> list[int]:
         else:
             links.append(0)
         before, before_seen = pages, seen
-    return _choose_sets(links) if any(links) else links
+    common = [0] * len(links)
+    while any(links):  # Those left out of a long prefix may still share a shorter one.
+        _choose_sets(links, common)
+        taken = [a or b for a, b in pairwise([*common, 0])]
+        links = [0 if taken[at - 1] or taken[at] else link for at, link in enumerate(links)]
+    return common
 
 
 def _alike(a: list[int], b: list[int], most: int, guess: int) -> int:
@@ -39,12 +45,11 @@ def _alike(a: list[int], b: list[int], most: int, guess: int) -> int:
     return next(at for at in range(guess) if a[at] != b[at])
 
 
-def _choose_sets(links: list[int]) -> list[int]:
-    """Keep the links that save the most reads. Each decode is in one set, with one prefix.
+def _choose_sets(links: list[int], chosen: list[int]) -> None:
+    """Copy to `chosen` the links that save the most reads. A set has one prefix.
 
     Prefixes nest as a tree. A branch becomes one set, unless the branches in it save more.
     """
-    chosen = [0] * len(links)
     branches = [[0, 0, 0]]  # each open one's pages, its first decode, and what those in it save
     for index, link in enumerate([*links[1:], 0], start=1):
         first, saved = index - 1, 0
@@ -57,4 +62,3 @@ def _choose_sets(links: list[int]) -> list[int]:
             branches.append([link, first, saved])
         else:
             branches[-1][2] += saved
-    return chosen

@@ -13,6 +13,19 @@ TOP_CODE = {"int8": 255, "int4": 15, "fp8": 448}
 SMALLEST_SCALE = 2.0**-14
 
 
+def spread(heads: Tensor) -> Tensor:
+    """Queries or keys in float32, turned alike so that their products stay the same.
+
+    Keys have a few large channels, which would set the scale for all. A Hadamard transform shares
+    them out, over runs of the largest power of two that divides a head.
+    """
+    x, run = heads.float(), heads.shape[-1] & -heads.shape[-1]
+    for bit in range(run.bit_length() - 1):
+        a, b = x.unflatten(-1, (-1, 2, 1 << bit)).unbind(-2)
+        x = torch.stack([a + b, a - b], dim=-2).flatten(-3)
+    return x * run**-0.5
+
+
 def encode(x: Tensor, kind: Format) -> Tensor:
     """The last axis as bytes. Integer codes span the range of `x`, and fp8 has no offset."""
     x, top = x.float(), TOP_CODE[kind]
