@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-Tier = Literal["device", "host", "disk"]
+Tier = Literal["device", "host", "disk", "peer"]
 TIERS: tuple[Tier, ...] = ("device", "host", "disk")
+"""Those of every core. One that can fetch from other replicas has "peer" too."""
 
 Miss = Literal["never_seen", "evicted", "damaged", "cheaper_to_recompute", "unavailable"]
 """Why a page was computed rather than reused."""
@@ -60,3 +61,12 @@ class DiskStats:
     damaged_pages: int
     faults: int
     failing: bool
+
+
+@dataclass
+class PeerStats:
+    waiting_requests: int = 0
+    loaded_pages: int = 0
+    lent_pages: int = 0
+    damaged_pages: int = 0
+    faults: int = 0

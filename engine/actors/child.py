@@ -5,13 +5,29 @@ import contextlib
 import os
 import socket
 import sys
-from typing import Any, Self
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol, Self
 
 from engine.actors.mailbox import Address, Link
 
 
+class Process(Protocol):
+    """A module that runs here or on another machine. Its end is told as Closed."""
+
+    def send(self, message: object) -> None: ...
+
+    def kill(self) -> None: ...
+
+    async def stop(self, grace: float) -> None:
+        """Give it this many seconds to end by itself."""
+
+
+Spawn = Callable[[str, Any, Address[Any]], Awaitable[Process]]
+"""Starts a process, as `Child.spawn` does. Raises EngineError or OSError."""
+
+
 class Child:
-    """It ends by itself when `link` closes, so it never outlives its parent."""
+    """A process on this machine. It ends when `link` closes, so it never outlives its parent."""
 
     def __init__(self, process: asyncio.subprocess.Process, link: Link) -> None:
         self.link = link
@@ -37,12 +53,14 @@ class Child:
     def alive(self) -> bool:
         return self._process.returncode is None
 
+    def send(self, message: object) -> None:
+        self.link.send(message)
+
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
             self._process.kill()
 
     async def stop(self, grace: float) -> None:
-        """Give it this many seconds to end by itself."""
         self.link.close()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._process.wait(), grace)
