@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import gcd
 from typing import Literal
 
 import torch
@@ -21,7 +22,7 @@ class Quantized:
     codes: Tensor
     """[outputs, inputs]: int8, from -8 to 7 for int4, or float8_e4m3fn."""
     scales: Tensor
-    """[outputs, groups] of float32."""
+    """[outputs, groups] of float32. A backend may round those of int4 to float16."""
     group: int
     zeros: Tensor | None = None
     """[outputs, groups] of int8, in the range of the codes. Never for fp8."""
@@ -74,6 +75,25 @@ def take_rows(weight: Weight, rows: slice | Tensor) -> Weight:
     codes = weight.codes.view(torch.int8)[rows].view(weight.codes.dtype)
     zeros = None if weight.zeros is None else weight.zeros[rows]
     return replace(weight, codes=codes, scales=weight.scales[rows], zeros=zeros)
+
+
+def take_columns(weight: Weight, columns: slice) -> Weight:
+    """The weight of a run of inputs. Raises ValueError if its groups cannot be cut there."""
+    if isinstance(weight, Tensor):
+        return weight[:, columns]
+    start, stop, _ = columns.indices(weight.shape[1])
+    if stop - start == weight.shape[1]:
+        return weight
+    if weight.order is not None:
+        raise ValueError("its inputs are grouped by activation order, and cannot be split")
+    group = stop - start
+    if start // weight.group != (stop - 1) // weight.group:
+        group = gcd(weight.group, start)
+        if group % 32:
+            raise ValueError(f"its groups of {weight.group} inputs cannot be cut at {start}")
+    kept = torch.arange(start, stop, group) // weight.group
+    zeros = None if weight.zeros is None else weight.zeros[:, kept]
+    return Quantized(weight.format, weight.codes[:, columns], weight.scales[:, kept], group, zeros)
 
 
 def join_rows(weights: Sequence[Weight]) -> Weight:

@@ -1,0 +1,192 @@
+"""The layouts of AWQ, GPTQ and FP8 checkpoints, and what all published formats share."""
+
+import logging
+from typing import Any, Literal, TypeVar
+
+import msgspec
+import torch
+from torch import Tensor
+
+from engine.errors import EngineError
+from engine.models.checkpoint import FLOATS, Checkpoint
+from engine_kernels.weights import Format, Quantized
+
+log = logging.getLogger("kvtier")
+
+Config = TypeVar("Config")
+
+WORDS, FP8 = (torch.int32,), (torch.float8_e4m3fn,)
+INTEGERS: dict[int, Format] = {4: "int4", 8: "int8"}
+
+# How another engine should round a module's inputs and outputs, and its layer's KV.
+_OF_ACTIVATIONS = ("input_scale", "input_zero_point", "activation_scale", "output_scale")
+_OF_KV = ("k_scale", "v_scale", "kv_scale", "q_scale", "prob_scale", "k_zero_point", "v_zero_point")
+
+
+def parse(config: dict[str, Any], kind: type[Config]) -> Config:
+    try:
+        return msgspec.convert(config, kind)
+    except msgspec.ValidationError as error:
+        raise EngineError(
+            f"the checkpoint's quantization_config is not supported: {error}"
+        ) from None
+
+
+class Published(msgspec.Struct):
+    """The part of a `quantization_config` that says how to read the tensors."""
+
+    @property
+    def identity(self) -> str:
+        return f"{type(self).__name__} {msgspec.json.encode(self, order='sorted').decode()}"
+
+    def stores(self, checkpoint: Checkpoint, module: str) -> bool:
+        """Whether this module is among those that were quantized."""
+        return f"{module}.qweight" in checkpoint
+
+    def read(self, checkpoint: Checkpoint, module: str, outputs: int, inputs: int) -> Quantized:
+        raise NotImplementedError
+
+    def finish(self, checkpoint: Checkpoint, modules: list[str]) -> None:
+        """Take what lies beside these modules' weights."""
+        owners = {*modules, *(module.rpartition(".")[0] for module in modules)}
+        names = (f"{owner}.{end}" for owner in sorted(owners) for end in _OF_ACTIVATIONS + _OF_KV)
+        spare = [name for name in names if name in checkpoint]
+        for name in spare:
+            take_any(checkpoint, name, (*FLOATS, *FP8, torch.int8))
+        if spare:
+            log.info(
+                "%d scales such as %s are not needed: activations and KV are scaled as they come",
+                *(len(spare), spare[0]),
+            )
+        # Some packers write a bias of zeros for a module that has none.
+        for name in (f"{module}.bias" for module in modules):
+            if name in checkpoint and take_any(checkpoint, name, FLOATS).any():
+                raise EngineError(f"the model has no use for the checkpoint's tensor {name!r}")
+
+
+class Awq(Published):
+    """A word holds eight outputs of one input: the even ones, then the odd."""
+
+    bits: Literal[4] = 4
+    group_size: int = 128
+    version: Literal["gemm", "GEMM"] = "gemm"
+    format: Literal["gemm"] = "gemm"
+
+    def read(self, checkpoint: Checkpoint, module: str, outputs: int, inputs: int) -> Quantized:
+        def fields(name: str, rows: int) -> Tensor:
+            words = checkpoint.take(f"{module}.{name}", rows, outputs // 8, dtypes=WORDS)
+            return unpack(words, 4).view(rows, -1, 2, 4).mT.flatten(1).T.contiguous()
+
+        group, groups = grouping(module, self.group_size, inputs)
+        scales = checkpoint.take(f"{module}.scales", groups, outputs).T.float()
+        return Quantized("int4", fields("qweight", inputs), scales, group, fields("qzeros", groups))
+
+
+class Gptq(Published):
+    """A word holds consecutive inputs of one output, or the zeros of consecutive outputs."""
+
+    bits: Literal[4, 8]
+    group_size: int = 128
+    checkpoint_format: Literal["gptq", "gptq_v2"] | None = None
+    format: Literal["gptq", "gptq_v2"] | None = None
+    is_marlin_format: Literal[False] = False
+    dynamic: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.dynamic:
+            raise ValueError("`dynamic` overrides settings by module")
+
+    def read(self, checkpoint: Checkpoint, module: str, outputs: int, inputs: int) -> Quantized:
+        group, groups = grouping(module, self.group_size, inputs)
+        codes = checkpoint.take(
+            f"{module}.qweight", inputs * self.bits // 32, outputs, dtypes=WORDS
+        )
+        zeros = checkpoint.take(f"{module}.qzeros", groups, outputs * self.bits // 32, dtypes=WORDS)
+        if (self.checkpoint_format or self.format) != "gptq_v2":
+            # Version 1 takes one from every zero, a word at a time, so that a 0 borrows.
+            zeros = zeros + (0x11111111 if self.bits == 4 else 0x01010101)
+        weight = Quantized(
+            INTEGERS[self.bits],
+            unpack(codes.T, self.bits),
+            checkpoint.take(f"{module}.scales", groups, outputs).T.float(),
+            group,
+            unpack(zeros, self.bits).T,
+        )
+        return in_group_order(weight, checkpoint, f"{module}.g_idx")
+
+
+class Fp8(Published):
+    weight_block_size: tuple[int, int] | None = None
+    fmt: Literal["e4m3"] = "e4m3"
+
+    def stores(self, checkpoint: Checkpoint, module: str) -> bool:
+        return f"{module}.weight_scale" in checkpoint or f"{module}.weight_scale_inv" in checkpoint
+
+    def read(self, checkpoint: Checkpoint, module: str, outputs: int, inputs: int) -> Quantized:
+        codes = checkpoint.take(f"{module}.weight", outputs, inputs, dtypes=FP8)
+        # Whichever its name, the scale multiplies the codes.
+        name = f"{module}.weight_scale"
+        name = name if name in checkpoint else f"{name}_inv"
+        height, width = self.weight_block_size or (0, -1)
+        group, groups = grouping(module, width, inputs)
+        scales = by_row(checkpoint, name, outputs, height, groups, (*FLOATS, torch.float8_e8m0fnu))
+        return Quantized("fp8", codes, scales.float(), group)
+
+
+def unpack(words: Tensor, bits: int) -> Tensor:
+    """The unsigned fields of each row's words, lowest first, less half their range."""
+    fields = words.flatten().view(torch.uint8)
+    if bits == 4:
+        wide = fields.short()
+        fields = wide.bitwise_or_(wide << 4).bitwise_and_(0x0F0F).view(torch.uint8)
+    return (fields - (1 << bits - 1)).view(torch.int8).view(len(words), -1)
+
+
+def grouping(module: str, size: int, inputs: int) -> tuple[int, int]:
+    """The size of a group and their number. A size of -1 stands for the whole row."""
+    if size == -1 or size >= inputs:
+        return inputs, 1
+    if size <= 0 or size % 32:
+        raise EngineError(f"{module} has groups of {size} inputs, which is not a multiple of 32")
+    return size, -(-inputs // size)
+
+
+def take_any(checkpoint: Checkpoint, name: str, dtypes: tuple[torch.dtype, ...]) -> Tensor:
+    return checkpoint.take(name, *checkpoint.shape_of(name) or (), dtypes=dtypes)
+
+
+def by_row(
+    checkpoint: Checkpoint,
+    name: str,
+    outputs: int,
+    height: int,
+    groups: int,
+    dtypes: tuple[torch.dtype, ...] = FLOATS,
+) -> Tensor:
+    """[outputs, groups], from a tensor with a row for every `height` outputs.
+
+    With a height of 0, it has one number for each output or one for all, in any shape.
+    """
+    if height > 0:
+        blocks = checkpoint.take(name, -(-outputs // height), groups, dtypes=dtypes)
+        return blocks.repeat_interleave(height, 0)[:outputs]
+    values = take_any(checkpoint, name, dtypes)
+    if groups > 1 or values.numel() not in (1, outputs):
+        raise EngineError(f"tensor {name!r} is {tuple(values.shape)}, for {outputs} outputs")
+    return values.reshape(-1, 1).expand(outputs, 1)
+
+
+def in_group_order(weight: Quantized, checkpoint: Checkpoint, name: str) -> Quantized:
+    """Bring each group's inputs together, if a tensor of this name says that they lie apart."""
+    if name not in checkpoint:
+        return weight
+    inputs = weight.shape[1]
+    group_of = checkpoint.take(name, inputs, dtypes=(torch.int32, torch.int64)).long()
+    even = torch.arange(inputs) // weight.group
+    if torch.equal(group_of, even) or (group_of == -1).all():
+        return weight
+    found, order = group_of.sort(stable=True)
+    if not torch.equal(found, even):
+        raise EngineError(f"tensor {name!r} does not make groups of {weight.group} inputs")
+    codes = weight.codes.view(torch.int8).index_select(1, order).view(weight.codes.dtype)
+    return Quantized(weight.format, codes, weight.scales, weight.group, weight.zeros, order.int())
