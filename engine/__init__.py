@@ -3,11 +3,12 @@
 from engine.api import Engine
 from engine.errors import EngineError, InvalidRequest, Overloaded, Unavailable
 from engine.grammars.spec import StructuredOutputs
-from engine.params import Retention, SamplingParams
+from engine.params import Broadcast, Retention, SamplingParams
 from engine.results import Delta, Logprob, Usage
 from engine.text.chat.types import Chat, ToolCall
 
 __all__ = [
+    "Broadcast",
     "Chat",
     "Delta",
     "Engine",

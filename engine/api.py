@@ -11,7 +11,8 @@ from engine.config import make_config
 from engine.errors import InvalidRequest, Unavailable
 from engine.front import Front, open_front
 from engine.params import SamplingParams
-from engine.results import Delta
+from engine.results import Delta, unit_length
+from engine.rollouts import WeightSource
 from engine.text.prompts import Prompt
 
 
@@ -19,7 +20,7 @@ class Engine:
     """A model and its caches, for the length of an `async with` block.
 
     `model` is a hub id or a folder. `settings` are the flags of `serve`, with underscores. A prompt
-    is text, a list of token ids, a list of chat messages, or a `Chat` with tools.
+    is text, a list of token ids, a list of chat messages, a `Chat` with tools, or embeddings.
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
@@ -63,6 +64,47 @@ class Engine:
         await self.generate(
             prompt, msgspec.structs.replace(params or SamplingParams(), max_tokens=0)
         )
+
+    async def embed(self, prompt: Prompt, params: SamplingParams | None = None) -> list[float]:
+        """The final state of the prompt's last token, scaled to a length of 1."""
+        (result,) = await self._front.pool("embed", [prompt], params or SamplingParams())
+        return unit_length(result.pooled)
+
+    async def score(self, prompt: Prompt, params: SamplingParams | None = None) -> list[float]:
+        """What a reward or classification head makes of the prompt: one number for each label."""
+        (result,) = await self._front.pool("score", [prompt], params or SamplingParams())
+        return result.pooled
+
+    async def load_adapter(
+        self, name: str, path: str | os.PathLike[str], *, replace: bool = False
+    ) -> None:
+        """Serve the PEFT adapter in a folder, or at a hub id, to requests that name it."""
+        await self._front.adapters.load(name, os.fspath(path), replace)
+
+    async def unload_adapter(self, name: str) -> None:
+        """Requests that have begun with it finish with it."""
+        self._front.adapters.unload(name)
+
+    async def update_weights(self, source: WeightSource, *, version: str | None = None) -> str:
+        """Replace some weights or all, once the replies under way have ended. Returns the version.
+
+        `source` is a safetensors file or folder, named tensors, or a `Broadcast`.
+        """
+        return await self._front.rollouts.update(source, version)
+
+    async def pause(self) -> None:
+        """Make new requests wait for `resume`, and return once those under way have ended."""
+        await self._front.rollouts.pause()
+
+    async def resume(self) -> None:
+        await self._front.rollouts.resume()
+
+    async def sleep(self) -> None:
+        """Give the device's memory back until `wake`. The host and disk tiers keep their pages."""
+        await self._front.rollouts.sleep()
+
+    async def wake(self) -> None:
+        await self._front.rollouts.wake()
 
     async def clear_cache(self) -> None:
         """Empty every tier. On disk that includes the pages of other models."""

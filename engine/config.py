@@ -46,8 +46,43 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         Count | None, about("model", "most tokens in a prompt and its reply (default: the model's)")
     ] = None
     load_format: Annotated[
-        Literal["auto", "dummy"], about("model", "dummy makes random weights from the config alone")
+        Literal["auto", "dummy", "none"],
+        about("model", "dummy makes random weights, and none waits for an update to bring them"),
     ] = "auto"
+    hf_overrides: Annotated[
+        dict[str, Any] | None, about("model", "JSON that is merged into the model's config")
+    ] = None
+    model_impl: Annotated[
+        Literal["auto", "native", "transformers"],
+        about("model", "whose model code runs; auto is native where there is any"),
+    ] = "auto"
+
+    language_model_only: Annotated[
+        bool, about("images", "do not load the vision tower, and refuse images")
+    ] = False
+    allowed_media_domains: Annotated[
+        list[str], about("images", "hosts that images may be fetched from (default: none)")
+    ] = msgspec.field(default_factory=list)
+    image_cache: Annotated[Size, about("images", "size of the cache of image embeddings")] = (
+        "256MiB"
+    )
+
+    lora_modules: Annotated[
+        list[str], about("adapters", "PEFT adapters to serve, each as NAME=PATH")
+    ] = msgspec.field(default_factory=list)
+    max_loras: Annotated[
+        int, about("adapters", "most LoRA adapters on the device at once"), Meta(ge=1, le=256)
+    ] = 8
+
+    quantization: Annotated[
+        str | None, about("speed", "int8, int4, fp8, fp8-block, or a file that mixes them")
+    ] = None
+    kv_cache_dtype: Annotated[
+        Literal["auto", "int8", "int4", "fp8"], about("speed", "type of keys and values in pages")
+    ] = "auto"
+    disable_cascade_attn: Annotated[
+        bool, about("speed", "read a shared prefix once for each request, not once for all")
+    ] = False
 
     device: Annotated[
         str, about("device", "auto, cpu, cuda or cuda:N"), Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")
@@ -87,9 +122,45 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         str | None, about("cache", "folder of the disk tier (default: ~/.cache/kvtier/pages)")
     ] = None
 
+    dp: Annotated[
+        int, about("replicas", "copies of the model, each on its own GPUs"), Meta(ge=1, le=1024)
+    ] = 1
+    prefill_replicas: Annotated[
+        int, about("replicas", "how many of them only compute prompts, for the others"), Meta(ge=0)
+    ] = 0
+    routing: Annotated[
+        Literal["prefix", "round-robin", "least-loaded"],
+        about("replicas", "how a request's replica is chosen"),
+    ] = "prefix"
+    disable_peer_fetch: Annotated[
+        bool, about("replicas", "recompute a prefix that only another replica has")
+    ] = False
+    distributed_executor_backend: Annotated[
+        Literal["mp", "ray"], about("replicas", "run on this machine, or on a running Ray cluster")
+    ] = "mp"
+    replica_group: Annotated[
+        str | None, about("replicas", "on Ray, servers that give one name share their replicas")
+    ] = None
+    replica_cpus: Annotated[
+        Count | None, about("replicas", "on Ray, the CPUs to reserve for each device (default: 1)")
+    ] = None
+
+    @property
+    def replicated(self) -> bool:
+        return self.dp > 1 or self.distributed_executor_backend == "ray"
+
+    @property
+    def has_peers(self) -> bool:
+        """Whether pages move between replicas."""
+        return self.replicated and bool(self.prefill_replicas or not self.disable_peer_fetch)
+
     @property
     def host_bytes(self) -> int | None:
         return None if self.host_cache is None else parse_size("host_cache", self.host_cache)
+
+    @property
+    def image_bytes(self) -> int:
+        return parse_size("image_cache", self.image_cache)
 
     @property
     def disk_bytes(self) -> int:
@@ -104,7 +175,10 @@ def make_config(**settings: Any) -> EngineConfig:
     except InvalidRequest as error:
         raise EngineError(f"bad setting: {error}") from None
     return msgspec.structs.replace(
-        config, host_cache=config.host_bytes, disk_cache=config.disk_bytes
+        config,
+        host_cache=config.host_bytes,
+        disk_cache=config.disk_bytes,
+        image_cache=config.image_bytes,
     )
 
 

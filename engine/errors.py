@@ -14,6 +14,10 @@ class InvalidRequest(EngineError, ValueError):
         self.code = code
 
 
+class UnknownModel(InvalidRequest):
+    """No model or adapter has that name. Internal."""
+
+
 class Overloaded(EngineError):
     """Too many requests are waiting. The same one may succeed later."""
 

@@ -5,29 +5,34 @@ import contextlib
 import copy
 import itertools
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from engine import messages as m
 from engine.actors.mailbox import Mailbox
 from engine.actors.supervisor import Supervisor
+from engine.adapters import Adapters
+from engine.commands import Commands
 from engine.config import EngineConfig
 from engine.errors import EngineError, InvalidRequest, Unavailable
 from engine.grammars.compiler import GrammarCompiler
 from engine.grammars.spec import Vocabulary, refusal
-from engine.latency import Latencies
+from engine.models.config import Task
 from engine.models.files import locate
 from engine.params import SamplingParams
 from engine.results import Delta, join_choices
+from engine.rollouts import Rollouts
 from engine.text.actor import TokenizerActor
 from engine.text.chat.template import ChatTemplate
 from engine.text.codec import Codec, NoCodec, has_tokenizer
 from engine.text.defaults import Defaults, read_defaults
 from engine.text.intake import Intake
 from engine.text.job import Job
-from engine.text.prompts import Prompt
+from engine.text.prompts import Prompt, as_finished
 from engine.text.reply import Reply
 
 log = logging.getLogger("kvtier")
@@ -41,13 +46,14 @@ class Front:
         core: m.Ready,
         supervisor: Supervisor,
         inbox: Mailbox,
-        latencies: Latencies,
+        actor: TokenizerActor,
+        holdings: m.Holdings,
     ) -> None:
         self.config = config
         self.core = core
         self.codec = text.codec
-        self.latencies = latencies
-        self.intake = Intake(text.codec, text.template, text.defaults, core)
+        self.latencies = actor.latencies
+        self.intake = Intake(text.codec, text.template, text.defaults, core, config.page_size)
         ends = sorted(self.intake.end_tokens)
         self._vocabulary = Vocabulary(
             str(text.codec.folder), core.vocab_size, ends, config.trust_remote_code
@@ -57,18 +63,27 @@ class Front:
         self._inbox = inbox
         self._closed = False
         self._ids = itertools.count()
+        self._actor = actor
+        self._commands = Commands(self._ask, holdings)
+        self.adapters = Adapters(self._commands)
+        self.rollouts = Rollouts(self._commands, inbox, core.weights)
 
     @property
     def healthy(self) -> bool:
-        return self._supervisor.healthy
+        return self._supervisor.healthy and not (self.rollouts.refusal or self._actor.lost_weights)
+
+    @property
+    def max_requests(self) -> int:
+        return self._actor.max_requests
 
     @property
     def core_restarts(self) -> int:
         return self._supervisor.restarts
 
-    async def prepare(self, prompt: Prompt, params: SamplingParams) -> Job:
+    async def prepare(self, prompt: Prompt, params: SamplingParams, pooled: bool = False) -> Job:
         """Tokenize, check and compile a request, off the event loop. Raises InvalidRequest."""
-        job = await asyncio.to_thread(self.intake.prepare, prompt, params)
+        lease = None if params.adapter is None else self.adapters.lease(params.adapter)
+        job = await asyncio.to_thread(self.intake.prepare, prompt, params, lease, pooled)
         spec = job.chat.structured if job.chat else job.params.structured_outputs
         if spec and (steering := job.recipe.steering):
             if self.codec.folder is None or not self._vocabulary.end_tokens:
@@ -85,7 +100,7 @@ class Front:
         A reader that falls behind gets what it missed as one delta for each choice.
         """
         choices = [(job, choice) for job in jobs for choice in range(job.params.n)]
-        if len(choices) > (room := self.core.max_num_seqs + self.config.max_queued):
+        if len(choices) > (room := self.max_requests):
             raise InvalidRequest(f"this server has room for {room} choices at once", "n")
         answers: Mailbox[Delta | EngineError] = Mailbox()
         calls = [
@@ -107,30 +122,44 @@ class Front:
         """Every choice, whole."""
         return join_choices([delta async for delta in self.stream(*jobs)])
 
+    async def pool(
+        self, task: Task, prompts: Sequence[Prompt], params: SamplingParams
+    ) -> list[Delta]:
+        """Each prompt's last state if the task is to embed, or its scores, as `pooled`."""
+        if (task == "score") != (self.core.model.task == "score"):
+            lack = "has no scoring head" if task == "score" else "can only score"
+            raise InvalidRequest(f"this model {lack}", "model")
+        params = msgspec.structs.replace(params, max_tokens=0, min_tokens=0, n=1)
+        jobs = (self.prepare(as_finished(prompt), params, pooled=True) for prompt in prompts)
+        return await self.generate(*await asyncio.gather(*jobs))
+
     async def stats(self) -> m.Stats:
         """All counts but the latencies start again from zero when the core is restarted."""
-        stats = (await self._ask(m.GetStats(next(self._ids)))).stats
+        stats = (await self._ask(m.GetStats)).stats
         stats.core_restarts, stats.latencies = self.core_restarts, copy.deepcopy(self.latencies)
         return stats
 
     async def profile(self, start: bool) -> str | None:
         """Start the profiler, or stop it and return the path of its trace."""
-        answer = await self._ask(m.Profile(next(self._ids), start))
+        answer = await self._ask(m.Profile, start)
         if answer.error:
             raise InvalidRequest(answer.error)
         return answer.trace_file
 
     async def clear_cache(self) -> None:
-        if (await self._ask(m.Clear(next(self._ids)))).failed:
+        if (await self._ask(m.Clear)).failed:
             raise EngineError("memory was cleared, but the disk cache could not be: see the log")
 
     async def close(self) -> None:
         self._closed = True
+        self.adapters.close()
+        await self._commands.close()
+        self.rollouts.close()
         await self._grammars.close()
 
-    async def _ask(self, question: m.Question) -> Any:
+    async def _ask(self, kind: Callable[..., m.Question | m.Pause], *fields: object) -> Any:
         answers: Mailbox[Any] = Mailbox()
-        with self._calling([m.Call(question, answers)]):
+        with self._calling([m.Call(kind(next(self._ids), *fields), answers)]):
             (answer,) = await answers.receive()
         if isinstance(answer, EngineError):
             raise answer
@@ -153,11 +182,11 @@ class Front:
 async def open_front(config: EngineConfig) -> AsyncIterator[Front]:
     """Start an engine. Leaving the block waits for pending writes to reach the disk."""
     inbox: Mailbox[m.ToTokenizer] = Mailbox()
-    supervisor = Supervisor(inbox)
+    supervisor, holdings = Supervisor(inbox), m.Holdings()
     async with contextlib.AsyncExitStack() as stack:
         await supervisor.spawn()
         try:
-            ready, text = await _load(config, supervisor)
+            ready, text = await _load(config, supervisor, holdings)
         except BaseException:
             await supervisor.stop()
             raise
@@ -166,21 +195,24 @@ async def open_front(config: EngineConfig) -> AsyncIterator[Front]:
         room = ready.max_num_seqs + config.max_queued
         actor = TokenizerActor(supervisor, room, config.max_queued_tokens)
         supervisor.has_work = actor.has_work
-        front = Front(config, text, ready, supervisor, inbox, actor.latencies)
+        front = Front(config, text, ready, supervisor, inbox, actor, holdings)
         # Undone in reverse, so that the actor is still there to tell callers of the stop.
         stack.callback(asyncio.create_task(actor.run(inbox)).cancel)
         stack.push_async_callback(supervisor.stop)
         stack.callback(asyncio.create_task(supervisor.run()).cancel)
         stack.push_async_callback(front.close)
+        await front.adapters.load_all(config.lora_modules)
         yield front
 
 
-async def _load(config: EngineConfig, supervisor: Supervisor) -> tuple[m.Ready, "_Text"]:
+async def _load(
+    config: EngineConfig, supervisor: Supervisor, holdings: m.Holdings
+) -> tuple[m.Ready, "_Text"]:
     """The core loads the model while this process loads the tokenizer."""
     folder = await _download(config)
     loading = asyncio.create_task(asyncio.to_thread(_load_text, config, folder))
     try:
-        ready = await supervisor.load(m.Start(config, str(folder)))
+        ready = await supervisor.load(m.Start(config, str(folder), holdings=holdings))
     finally:  # if both fail, the model's fault is the one to report
         await asyncio.gather(loading, return_exceptions=True)
     return ready, loading.result()
@@ -189,7 +221,7 @@ async def _load(config: EngineConfig, supervisor: Supervisor) -> tuple[m.Ready, 
 async def _download(config: EngineConfig) -> Path:
     """Not on the loop's own threads, which Ctrl-C would wait for."""
     thread = ThreadPoolExecutor(1)
-    download = thread.submit(locate, config.model, config.load_format != "dummy")
+    download = thread.submit(locate, config.model, config.load_format == "auto")
     thread.shutdown(wait=False)
     return await asyncio.wrap_future(download)
 

@@ -1,15 +1,16 @@
 """Everything that actors say to one another. Internal."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from engine.config import EngineConfig
 from engine.grammars.spec import CompiledGrammar, Vocabulary
 from engine.latency import Latencies
-from engine.params import LogprobsMode, Retention
+from engine.models.config import Task
+from engine.params import Broadcast, LogprobsMode, Retention
 from engine.results import FinishReason, Logprob
-from tiers.pages import DiskStats, MemoryStats, Miss, PageRef, Tier
+from tiers.pages import DiskStats, MemoryStats, Miss, PageRef, PeerStats, Tier
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):
@@ -27,11 +28,53 @@ class Closed(Message):
 # Starting the core
 
 
+class Adapter(msgspec.Struct, frozen=True):
+    number: int
+    """Never used twice, even for the same files."""
+    folder: str
+    digest: str = ""
+    """Of its content, once a core has read it."""
+    virtual_tokens: int = 0
+    """Those of a prompt adapter. LoRA has none."""
+
+
+class Holdings(msgspec.Struct):
+    """What commands have changed, and so what a new core must take up before it serves."""
+
+    adapters: dict[int, Adapter] = {}
+    weights: str | None = None
+    """The digest after the last update, if there was one. Empty while some are missing."""
+    sources: list[str] = []
+    """Files of updates, oldest first."""
+    asleep: bool = False
+
+
+class Replica(msgspec.Struct, frozen=True):
+    """A core's place among its peers."""
+
+    index: int = 0
+    count: int = 1
+    sockets: str | None = None
+    """The folder in which it listens for them, and reaches them."""
+    placement: str | None = None
+    """On Ray, the name of its placement group."""
+
+
 class Start(Message):
     config: EngineConfig
     folder: str
     root: bytes | None = None
     """After a restart, the root key that the model must still have."""
+    replica: Replica = Replica()
+    holdings: Holdings = msgspec.field(default_factory=Holdings)
+
+
+class ModelFacts(msgspec.Struct, frozen=True):
+    hidden_size: int = 0
+    task: Task = "generate"
+    labels: list[str] = []
+    has_experts: bool = False
+    sees: bool = False
 
 
 class Ready(Message):
@@ -41,6 +84,14 @@ class Ready(Message):
     max_num_seqs: int
     summary: list[str]
     root: bytes = b""
+    weights: str = ""
+    """Their digest, or nothing if the core has none that it may serve."""
+    model: ModelFacts = ModelFacts()
+
+    @property
+    def longest(self) -> int:
+        """The most tokens in a prompt and its reply."""
+        return min(self.max_model_len, self.device_cache_tokens)
 
 
 class Failed(Message):
@@ -68,6 +119,23 @@ class Steering(msgspec.Struct, kw_only=True):
     logprobs_mode: LogprobsMode = "raw_logprobs"
 
 
+class Media(msgspec.Struct, frozen=True):
+    """Something whose embeddings stand in for some of a prompt's tokens."""
+
+    kind: Literal["image", "embeddings", "adapter"]
+    digest: bytes
+    """Of all that its embeddings depend on, apart from the weights."""
+    spans: list[tuple[int, int]]
+    """The first position and the count of each run of its tokens, in order."""
+    data: bytes = b""
+    grid: tuple[int, int] | None = None
+    """An image's rows and columns of tokens, for a rope with several axes."""
+
+    @property
+    def end(self) -> int:
+        return sum(self.spans[-1])
+
+
 class Recipe(msgspec.Struct, kw_only=True):
     """A request's parameters, checked, and with nothing left to a default."""
 
@@ -83,6 +151,14 @@ class Recipe(msgspec.Struct, kw_only=True):
     cache_salt: str | None = None
     cache_store: bool = True
     cache_retention: list[Retention] = []
+    media: list[Media] = []
+    """In order of position."""
+    adapter: Adapter | None = None
+    weights: str = ""
+    """The digest of the weights that must make the reply, if it matters."""
+    pooled: bool = False
+    """Report the prompt's last state, or what a scoring head makes of it."""
+    routed_experts: bool = False
 
 
 class Submit(Message):
@@ -102,6 +178,13 @@ class Reuse(msgspec.Struct, array_like=True):
     miss: Miss | None
 
 
+class Extra(msgspec.Struct, array_like=True):
+    """What a recipe asks to have reported beside its tokens."""
+
+    pooled: list[float] = []
+    routed_experts: list[list[list[int]]] = []
+
+
 class Output(msgspec.Struct, array_like=True):
     request: int
     tokens: list[Logprob]
@@ -110,6 +193,9 @@ class Output(msgspec.Struct, array_like=True):
     """Given with a request's first output, as are the prompt's logprobs."""
     prompt_logprobs: list[Logprob] = []
     error: str | None = None
+    unavailable: bool = False
+    """The error is no fault of the request's."""
+    extra: Extra | None = None
 
 
 class Outputs(Message):
@@ -154,6 +240,8 @@ class Chunk(msgspec.Struct, array_like=True):
     """Whether a token is to be sampled after them."""
     targets: list[int] = []
     """Tokens to score, one after each of the first of `tokens`."""
+    opens: bool = False
+    """What it samples is the reply's first token."""
 
 
 class StepPlan(Message):
@@ -169,6 +257,15 @@ class StepResult(Message):
     seconds: float
     errors: dict[int, str] = {}
     """Requests that cannot go on, and why."""
+    extras: dict[int, Extra] = {}
+    """By index in `sampled`."""
+
+
+class Rebased(Message):
+    """Later requests meet other weights, or none."""
+
+    root: bytes
+    weights: str
 
 
 # Scheduler to tier manager, and back
@@ -184,7 +281,8 @@ class Fetched(Message):
     """The source of each page, up to the first that was not found. Their bytes have arrived."""
 
     request: int
-    tiers: list[Tier]
+    tiers: list[Tier | None]
+    """None for a page that a prefill replica computed for this request."""
     miss: Miss | None
 
 
@@ -199,6 +297,54 @@ class Store(Message):
 
 class Stored(Message):
     pages: list[int]
+
+
+class Lend(Message):
+    """From the tier manager: hold the leading pages of these for a peer, until Stored."""
+
+    number: int
+    keys: list[bytes]
+
+
+class Lent(Message):
+    number: int
+    pages: list[int]
+
+
+class Closing(Message):
+    """The front has gone, so wait for nothing more from it."""
+
+
+# Between a replica and the front
+
+
+class Missing(Message):
+    """A core's own tiers lack the last `pages` that a request could reuse."""
+
+    request: int
+    pages: int
+
+
+class Source(Message):
+    """Which replica has them, if any. While it is `computing` them, another Source will follow."""
+
+    request: int
+    replica: int | None = None
+    computing: bool = False
+    computed: int = 0
+    """How many of the last pages it did compute, and why."""
+    miss: Miss | None = None
+
+
+class Elsewhere(Message):
+    """The requests that a shared replica has from other fronts, and the marks of the latest."""
+
+    running: int
+    marks: list[int] = []
+
+
+class Regroup(Message):
+    """Some front has added or removed a replica."""
 
 
 # Questions from the front. Each passes through the scheduler, and the tier manager answers.
@@ -224,6 +370,19 @@ class Stats(msgspec.Struct):
     latencies: Latencies | None = None
     host: MemoryStats | None = None
     disk: DiskStats | None = None
+    peer: PeerStats | None = None
+    replicas: "list[ReplicaStats] | None" = None
+    """With several replicas, each of them. The other counts are then their totals."""
+
+
+class ReplicaStats(msgspec.Struct):
+    replica: int
+    role: str
+    state: str
+    machine: str
+    core_restarts: int
+    stats: Stats | None
+    """None if it did not answer."""
 
 
 class GetStats(Message):
@@ -245,21 +404,74 @@ class Profile(Message):
     error: str | None = None
 
 
-Question = GetStats | Clear | Profile
+class LoadAdapter(Message):
+    adapter: Adapter
+
+
+class UnloadAdapter(Message):
+    number: int
+
+
+class LoadWeights(Message):
+    source: str
+    """A safetensors file, or a folder of them."""
+
+
+class ReceiveWeights(Message):
+    broadcast: Broadcast
+
+
+class Sleep(Message):
+    pass
+
+
+class Wake(Message):
+    pass
+
+
+Order = LoadAdapter | UnloadAdapter | LoadWeights | ReceiveWeights | Sleep | Wake
+
+
+class Command(Message):
+    """A change to the core, which the executor makes and answers."""
+
+    request: int
+    order: Order
+    error: str | None = None
+    holdings: Holdings | None = None
+    """What the core holds afterwards."""
+
+
+Question = GetStats | Clear | Profile | Command
+
+
+class Pause(Message):
+    """Within the front: keep new requests back, and answer once those under way have ended."""
+
+    request: int
+
+
+class Resume(Message):
+    """Within the front: send requests on to these weights, or turn them away with a reason."""
+
+    weights: str
+    version: str
+    refusal: str | None = None
 
 
 class Call(Message):
     """From a caller in the front process: pass this on, and send what comes of it to `caller`."""
 
-    request: Submit | Question
+    request: Submit | Question | Pause
     caller: Any
     reply: Any = None
     """For a Submit, the `Reply` that turns its outputs into deltas."""
 
 
-ToCore = Start | Submit | Abort | Question
-ToFront = Ready | Failed | Outputs | Question
-ToExecutor = StepPlan | Prepare | Forget | Profile
-ToScheduler = Submit | Abort | Prepared | StepResult | Fetched | Stored | Question | Closed
-ToTiers = Fetch | Prefetch | Store | GetStats | Clear | Closed
-ToTokenizer = Call | Abort | ToFront | Closed
+ToCore = Start | Submit | Abort | Question | Source
+ToFront = Ready | Failed | Outputs | Question | Missing | Elsewhere | Regroup
+ToExecutor = StepPlan | Prepare | Forget | Profile | Command
+FromExecutor = Prepared | StepResult | Rebased
+ToScheduler = Submit | Abort | FromExecutor | Fetched | Stored | Question | Closed | Source | Lend
+ToTiers = Fetch | Prefetch | Store | GetStats | Clear | Closed | Source | Lent | Closing
+ToTokenizer = Call | Abort | Resume | ToFront | Closed

@@ -71,6 +71,11 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     prompt_logprobs: TopCount | None = None
     """The same for the prompt, which is then computed whether or not it is cached."""
     logprobs_mode: LogprobsMode = "raw_logprobs"
+    return_routed_experts: bool = False
+    """Give the experts that each token went to, those of a cached prompt included."""
+
+    adapter: str | None = None
+    """The name of a loaded LoRA or prompt adapter."""
 
     add_special_tokens: bool = True
     """Whether a text prompt gets the tokens that the model expects around it, such as BOS."""
@@ -85,3 +90,15 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     cache_store: bool = True
     """False reuses what is cached, and leaves nothing of this request in any tier."""
     cache_retention: Annotated[Sequence[Retention], Meta(max_length=16)] = ()
+
+
+class Broadcast(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Tensors that a trainer will broadcast, in this order, as rank 0 of a group made for it."""
+
+    host: str
+    port: Annotated[int, Meta(ge=1, le=65535)]
+    """Where the trainer's `TCPStore` listens."""
+    tensors: Annotated[Sequence[tuple[str, str, Sequence[TokenCount]]], Meta(min_length=1)]
+    """The name, dtype and shape of each."""
+    backend: Literal["gloo", "nccl"] = "gloo"
+    timeout: Annotated[float, Meta(gt=0, le=3600)] = 60.0

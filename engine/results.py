@@ -1,5 +1,6 @@
 """What a caller gets back."""
 
+import math
 from collections.abc import Iterable
 from typing import Literal
 
@@ -47,6 +48,12 @@ class Delta(msgspec.Struct, frozen=True, kw_only=True):
     stop_reason: str | int | None = None
     """The stop string or the end token that ended the reply."""
     usage: Usage | None = None
+    weights_version: str = ""
+    """The label of the update that brought the weights, or else the start of their digest."""
+    routed_experts: list[list[list[int]]] = []
+    """By token and layer: the prompt's tokens, then all of the reply's but the last."""
+    pooled: list[float] = []
+    """Internal: what `embed` and `score` are made from."""
 
 
 def join_choices(deltas: Iterable[Delta]) -> list[Delta]:
@@ -66,6 +73,11 @@ def likeliest_first(choices: Iterable[Delta]) -> list[Delta]:
     return sorted(choices, key=mean, reverse=True)
 
 
+def unit_length(values: list[float]) -> list[float]:
+    length = math.hypot(*values) or 1.0
+    return [value / length for value in values]
+
+
 def _join(pieces: list[Delta]) -> Delta:
     if len(pieces) == 1 and not pieces[0].tool_calls:
         return pieces[0]
@@ -77,4 +89,5 @@ def _join(pieces: list[Delta]) -> Delta:
         token_ids=[token for piece in pieces for token in piece.token_ids],
         logprobs=[entry for piece in pieces for entry in piece.logprobs],
         prompt_logprobs=pieces[0].prompt_logprobs,
+        routed_experts=[token for piece in pieces for token in piece.routed_experts],
     )

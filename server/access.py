@@ -8,10 +8,14 @@ from aiohttp.typedefs import Handler, Middleware
 from server.config import ServerConfig
 
 
+def is_admin(path: str) -> bool:
+    return path.startswith(("/admin/", "/v1/load_lora_adapter", "/v1/unload_lora_adapter"))
+
+
 def require_keys(config: ServerConfig) -> Middleware:
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.path.startswith("/admin/"):
+        if is_admin(request.path):
             if config.admin_key is None:
                 raise web.HTTPForbidden(text="admin routes are off: start with --admin-key")
             _check_bearer(request, config.admin_key)

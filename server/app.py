@@ -2,15 +2,17 @@
 
 from aiohttp import web
 
-from engine.errors import Unavailable
+from engine.errors import EngineError, Unavailable
 from engine.front import Front
 from server.access import require_keys
 from server.admin import Admin
+from server.changes import Changes
 from server.config import ServerConfig
 from server.dashboard.files import serve_dashboard
 from server.metrics.routes import Metrics
 from server.native import Native
 from server.openai.errors import errors_as_json
+from server.openai.pooling import Pooling
 from server.openai.responses.routes import Responses
 from server.openai.routes import OpenAI
 from server.openapi import openapi
@@ -25,7 +27,8 @@ MAX_BODY = 32 << 20
 def create_app(front: Front, config: ServerConfig, model: str) -> web.Application:
     async def health(request: web.Request) -> web.Response:
         if not front.healthy:
-            raise Unavailable("the engine's core is restarting, or making no progress")
+            usual = "the engine's core is restarting, making no progress, or has lost its weights"
+            raise Unavailable(front.rollouts.refusal or usual)
         return json_response({"status": "ok"})
 
     async def stats(request: web.Request) -> web.Response:
@@ -37,11 +40,12 @@ def create_app(front: Front, config: ServerConfig, model: str) -> web.Applicatio
     app.middlewares.append(require_keys(config))
     app.on_response_prepare.append(add_request_id)
     app.add_routes([web.get("/health", health), web.get("/stats", stats)])
-    app.add_routes(OpenAI(front, config.served_model_name or model).routes())
-    app.add_routes(Responses(front, config.served_model_name or model).routes())
-    app.add_routes(Native(front).routes())
-    app.add_routes(Tgi(front, config.served_model_name or model).routes())
-    app.add_routes(Admin(front).routes())
-    app.add_routes(Metrics(front).routes())
+    name = config.served_model_name or model
+    if name in front.adapters.names:
+        raise EngineError(f"lora_modules: {name!r} is the name of the base model")
+    for named in (OpenAI, Responses, Pooling, Tgi, Changes):
+        app.add_routes(named(front, name).routes())
+    for plain in (Native, Admin, Metrics):
+        app.add_routes(plain(front).routes())
     app.add_routes([web.get("/openapi.json", openapi)])
     return app

@@ -14,6 +14,7 @@ import msgspec
 
 from engine import Chat, Delta, EngineError, InvalidRequest, Overloaded, SamplingParams, Unavailable
 from engine.results import join_choices
+from engine.text.embeddings import are_embeddings
 from engine.text.prompts import Prompt
 from engine.validation import check_unicode, checked
 
@@ -153,6 +154,8 @@ class Client:
 
 def _encode(prompt: Prompt, params: SamplingParams) -> bytes:
     """Refuses, as `Engine` would, what JSON would change on the way or cannot carry."""
+    if are_embeddings(prompt) and hasattr(prompt, "tolist"):
+        prompt = prompt.tolist()
     if isinstance(prompt, bytes) or not isinstance(prompt, Sequence | Chat):
         raise InvalidRequest("a prompt is text, token ids, messages or a Chat", "prompt")
     for name in ("stop", "cache_salt"):
@@ -246,6 +249,8 @@ async def _refusal(response: aiohttp.ClientResponse, key: str) -> EngineError:
 
 def _error(status: int, problem: _Problem) -> EngineError:
     match status:
+        case 404 if problem.code:
+            return InvalidRequest(problem.message, problem.param, problem.code)
         case 400 | 413:
             return InvalidRequest(problem.message, problem.param, problem.code)
         case 429:

@@ -11,7 +11,10 @@ from aiohttp import web
 from engine import Chat, SamplingParams
 from engine.messages import Stats
 from server import native
+from server.access import is_admin
 from server.admin import WarmRequest
+from server.changes import LoadRequest, UnloadRequest, UpdateRequest
+from server.openai.pooling import EmbeddingRequest, ScoreRequest
 from server.openai.replies import Json
 from server.openai.requests import ChatRequest, CompletionRequest
 from server.openai.responses.requests import ResponseRequest
@@ -68,6 +71,10 @@ _OPERATIONS = {
     "POST /v1/chat/completions": Operation("Continue a chat", (ChatRequest,), _EITHER),
     "POST /v1/completions": Operation("Continue a prompt", (CompletionRequest,), _EITHER),
     "POST /v1/responses": Operation("Make a response, statelessly", (ResponseRequest,), _EITHER),
+    "POST /v1/embeddings": Operation("Embed prompts", (EmbeddingRequest,)),
+    "POST /v1/score": Operation("Score prompts by a reward or class head", (ScoreRequest,)),
+    "POST /v1/load_lora_adapter": Operation("Load an adapter", (LoadRequest,)),
+    "POST /v1/unload_lora_adapter": Operation("Unload an adapter", (UnloadRequest,)),
     "GET /v1/models": Operation("List the models"),
     "GET /v1/models/{name}": Operation("Describe a model"),
     "POST /": Operation("Generate, as the Inference API does", (TgiRequest,), _EITHER, errors=_TGI),
@@ -92,6 +99,11 @@ _OPERATIONS = {
     "POST /native/generate": Operation("Stream the engine's deltas", (NativeRequest,), (_EVENTS,)),
     "POST /admin/cache/warm": Operation("Put a prompt in the cache", (WarmRequest,)),
     "POST /admin/cache/clear": Operation("Empty every tier of the cache"),
+    "POST /admin/weights": Operation("Update the weights in place", (UpdateRequest,)),
+    "POST /admin/pause": Operation("Make new requests wait, and finish those under way"),
+    "POST /admin/resume": Operation("Serve requests again"),
+    "POST /admin/sleep": Operation("Give the device's memory back"),
+    "POST /admin/wake": Operation("Take it again"),
     "POST /admin/profile/start": Operation("Start the torch profiler"),
     "POST /admin/profile/stop": Operation("Stop it, and give the path of its trace"),
     "GET /health": Operation("Check that the core can serve"),
@@ -160,4 +172,4 @@ def _describe(path: str, operation: Operation, schema_of: dict[type, Json]) -> J
 def _security(path: str) -> list[Json]:
     if path == "/health":
         return []
-    return [{"adminKey" if path.startswith("/admin/") else "apiKey": []}]
+    return [{"adminKey" if is_admin(path) else "apiKey": []}]

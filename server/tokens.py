@@ -9,7 +9,7 @@ from aiohttp import web
 from engine import Chat, InvalidRequest, SamplingParams
 from engine.front import Front
 from engine.text.prompts import tokenize
-from server.openai.exchange import check_model
+from server.openai.exchange import adapter_for
 from server.wire import json_response, read_body
 
 
@@ -47,12 +47,12 @@ class Tokens:
 
     async def tokenize(self, request: web.Request) -> web.Response:
         body = await read_body(request, TokenizeRequest)
-        check_model(body.model, self._model)
+        adapter_for(self._front, body.model, self._model)
         return json_response(await asyncio.to_thread(self._tokenized, body))
 
     async def detokenize(self, request: web.Request) -> web.Response:
         body = await read_body(request, DetokenizeRequest)
-        check_model(body.model, self._model)
+        adapter_for(self._front, body.model, self._model)
         return json_response({"prompt": await asyncio.to_thread(self._decoded, body.tokens)})
 
     def _tokenized(self, body: TokenizeRequest) -> dict[str, object]:

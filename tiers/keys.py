@@ -18,9 +18,16 @@ def salted_key(root: bytes, salt: str | None) -> bytes:
     return root if salt is None else _digest(_field("parent", root), _field("salt", salt.encode()))
 
 
-def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
+def adapted_key(root: bytes, adapter: str) -> bytes:
+    """The root of the requests that use the adapter with this digest."""
+    return _digest(_field("parent", root), _field("adapter", adapter.encode()))
+
+
+def page_key(parent: bytes, tokens: Sequence[int], media: bytes = b"") -> bytes:
+    """`media` names whatever stands in for some of the tokens."""
     packed = struct.pack(f"<{len(tokens)}I", *tokens)
-    return _digest(_field("parent", parent), _field("tokens", packed))
+    marks = _field("media", media) if media else b""
+    return _digest(_field("parent", parent), _field("tokens", packed), marks)
 
 
 def _field(tag: str, value: bytes) -> bytes:

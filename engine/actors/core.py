@@ -30,36 +30,40 @@ async def run_core(
         loaded = await asyncio.to_thread(load, start.config, Path(start.folder), device)
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise EngineError(f"the model does not fit in memory: {error}".partition("\n")[0]) from None
-    if start.root not in (None, loaded.root):
+    steward, first_root = loaded.steward, loaded.steward.root
+    if start.root not in (None, first_root) and start.holdings.weights is None:
         raise EngineError("the model's files have changed since the server started")
+    steward.place = start.replica.index, start.replica.count
+    await asyncio.to_thread(steward.restore, start.holdings)
     started = time.perf_counter()
     tiers = await open_tiers(start.config, loaded)
     phases = loaded.seconds | {"tiers": time.perf_counter() - started}
     seconds = ", ".join(f"{name} {took:.1f}" for name, took in phases.items())
-    limits, ops = loaded.limits, loaded.device.ops
+    limits = loaded.limits
     to_executor: Mailbox[m.ToExecutor] = Mailbox()
     to_tiers: Mailbox[m.ToTiers] = Mailbox()
     page_bytes = loaded.runner.pages.shape[1]
-    cache = PrefixCache(loaded.root, limits.page_size, page_bytes, tiers.capacities, to_tiers)
-    scheduler = Scheduler(cache, limits.max_sequences, limits.max_tokens)
+    cache = PrefixCache(steward.root, limits.page_size, page_bytes, tiers.capacities, to_tiers)
+    scheduler = Scheduler(cache, limits.max_sequences, limits.max_tokens, start.config.max_loras)
 
-    kernels = f"{ops.name} kernels on {loaded.device.description}, {ops.weight_dtype} weights"
     front.send(
         m.Ready(
-            vocab_size=loaded.vocab_size,
+            vocab_size=loaded.runner.model.vocab_size,
             max_model_len=limits.max_model_len,
             device_cache_tokens=cache.pool.size * limits.page_size,
             max_num_seqs=limits.max_sequences,
-            summary=[
-                f"{kernels}, {ops.kv_dtype} KV".replace("torch.", ""),
-                *tiers.summary,
-                f"seconds to start: {seconds}",
-            ],
-            root=loaded.root,
+            summary=[loaded.summary, *tiers.summary, f"seconds to start: {seconds}"],
+            root=first_root,
+            weights=steward.weights,
+            model=loaded.facts,
         )
     )
     async with asyncio.TaskGroup() as actors:
-        executor = actors.create_task(Executor(loaded.runner, inbox, front).run(to_executor))
-        actors.create_task(run_scheduler(scheduler, inbox, front, to_executor, to_tiers))
+        executor = actors.create_task(
+            Executor(loaded.runner, steward, inbox, front).run(to_executor)
+        )
+        actors.create_task(
+            run_scheduler(scheduler, inbox, front, to_executor, to_tiers, steward.weights)
+        )
         await TierActor(tiers.manager, inbox, front).run(to_tiers)
         executor.cancel()

@@ -10,6 +10,7 @@ from engine.executor.profiling import Profiler
 from engine.executor.runner import Runner
 from engine.executor.steering import Steerer, Steerers
 from engine.executor.step import Step
+from engine.executor.steward import Steward
 
 
 class Executor:
@@ -18,12 +19,14 @@ class Executor:
     def __init__(
         self,
         runner: Runner,
-        scheduler: Address[m.StepResult | m.Prepared],
-        front: Address[m.Profile],
+        steward: Steward,
+        scheduler: Address[m.FromExecutor],
+        front: Address[m.Profile | m.Command],
     ) -> None:
         self._front = front
         self._profiler = Profiler()
         self._runner = runner
+        self._steward = steward
         self._scheduler = scheduler
         self._factory = Steerers()
         self._preparing: dict[int, asyncio.Task[None]] = {}
@@ -45,6 +48,8 @@ class Executor:
                             )
                         case m.Profile():
                             await self._profile(message)
+                        case m.Command():
+                            await self._obey(message)
                         case m.Forget(requests):
                             for request in requests:
                                 self._preparing.pop(request).cancel()
@@ -74,7 +79,9 @@ class Executor:
             for chunk, token in zip(step.sampling, sampled, strict=True):
                 if steerer := self._steerers.get(chunk.request):
                     steerer.accept(token.token_id)
-        self._scheduler.send(m.StepResult(sampled, scored, seconds, step.errors))
+        self._scheduler.send(
+            m.StepResult(sampled, scored, seconds, step.errors, step.reports.read())
+        )
 
     async def _prepare(self, submit: m.Submit) -> None:
         assert submit.recipe.steering
@@ -86,6 +93,17 @@ class Executor:
             self._scheduler.send(m.Prepared(submit.request, f"the grammar did not load: {error}"))
         else:
             self._scheduler.send(m.Prepared(submit.request))
+
+    async def _obey(self, command: m.Command) -> None:
+        if self._last_report:
+            await self._last_report
+        try:
+            await asyncio.to_thread(self._steward.obey, command.order)
+        except EngineError as error:
+            command.error = str(error)
+        command.holdings = self._steward.holdings()
+        self._scheduler.send(m.Rebased(self._steward.root, self._steward.weights))
+        self._front.send(command)
 
     async def _profile(self, message: m.Profile) -> None:
         switch = self._profiler.start if message.start else self._profiler.stop

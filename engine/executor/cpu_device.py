@@ -1,6 +1,8 @@
 """The CPU as a device: streams are threads, and a graph is a recorded list of launches."""
 
 import contextlib
+import ctypes
+import mmap
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -21,8 +23,10 @@ class CpuDevice(Device):
     default_max_tokens = 512
     warm_up_tokens = 3
 
-    def __init__(self, ops: Ops) -> None:
+    def __init__(self, ops: Ops, sharers: int = 1) -> None:
+        """`sharers` replicas divide the machine's memory."""
         self.ops = ops
+        self._sharers = sharers
         self.description = f"{torch.get_num_threads()} CPU threads"
         if isinstance(ops, CpuOps):
             torch.set_num_threads(1)  # torch's idle threads spin, and would displace the kernels'
@@ -58,11 +62,18 @@ class CpuDevice(Device):
     def allocate_pages(self, count: int, page_bytes: int) -> Tensor:
         return Arena(count, page_bytes).tensor
 
+    def release(self, pages: Tensor) -> None:
+        region = ctypes.c_void_p(pages.data_ptr()), ctypes.c_size_t(pages.nbytes)
+        ctypes.CDLL(None).madvise(*region, mmap.MADV_DONTNEED)
+
+    def reclaim(self, pages: Tensor) -> None:
+        """The system gives memory back as it is written."""
+
     def free_memory(self) -> int:
         return available_memory()
 
     def room_for_pages(self, rehearse: Callable[[], object]) -> int:
-        return self.free_memory() // 4
+        return self.free_memory() // (4 * self._sharers)
 
     def default_host_cache(self, available: int) -> int:
         return min(available // 16, 256 << 20)  # the same RAM does more good as device pages

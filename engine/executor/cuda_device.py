@@ -80,6 +80,10 @@ class CudaDevice(Device):
 
         return replay
 
+    def forget_graphs(self) -> None:
+        self._graph_pool = None  # a pool cannot be used again once its graphs are gone
+        gc.collect()  # and no old graph may be destroyed during a capture
+
     def staging(self, count: int) -> Tensor:
         return torch.zeros(count, dtype=torch.int32, pin_memory=True)
 
@@ -96,6 +100,13 @@ class CudaDevice(Device):
     def allocate_pages(self, count: int, page_bytes: int) -> Tensor:
         return torch.empty((count, page_bytes), dtype=torch.uint8, device=self.ops.device)
 
+    def release(self, pages: Tensor) -> None:
+        pages.untyped_storage().resize_(0)
+        torch.cuda.empty_cache()
+
+    def reclaim(self, pages: Tensor) -> None:
+        pages.untyped_storage().resize_(pages.nbytes)
+
     def free_memory(self) -> int:
         return torch.cuda.mem_get_info(self.ops.device)[0]
 
@@ -106,8 +117,7 @@ class CudaDevice(Device):
         rehearsal = rehearse()
         free = self.free_memory()
         del rehearsal
-        self._graph_pool = None  # a pool cannot be used again once its graphs are gone
-        gc.collect()
+        self.forget_graphs()
         torch.cuda.empty_cache()
         return free - self._keep_free
 

@@ -44,6 +44,9 @@ class Device(ABC):
         Graphs share memory, so they must all be dropped together.
         """
 
+    def forget_graphs(self) -> None:  # noqa: B027
+        """Call this once all graphs have been dropped."""
+
     @abstractmethod
     def staging(self, count: int) -> Tensor:
         """int32 zeros in host memory that can be copied to or from without waiting."""
@@ -55,6 +58,14 @@ class Device(ABC):
     @abstractmethod
     def allocate_pages(self, count: int, page_bytes: int) -> Tensor:
         """[count, page_bytes] of uint8."""
+
+    @abstractmethod
+    def release(self, pages: Tensor) -> None:
+        """Give the pages' memory back to the system, and all that lies unused."""
+
+    @abstractmethod
+    def reclaim(self, pages: Tensor) -> None:
+        """Take memory for released pages again. It may be at another address."""
 
     @abstractmethod
     def free_memory(self) -> int: ...

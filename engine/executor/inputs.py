@@ -1,7 +1,7 @@
 """A step's inputs and outputs, in device buffers that never move, so that graphs can read them."""
 
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import chain, cycle, repeat
 
 import numpy as np
 import torch
@@ -9,8 +9,11 @@ import xxhash
 from torch import Tensor
 
 from engine.executor.device import Device
+from engine.executor.places import places_of
+from engine.executor.sharing import common_pages
 from engine.executor.warping import filters_here
 from engine.messages import PENDING, STEPS_IN_FLIGHT, Chunk
+from engine.models.model import Inputs
 from engine_kernels.ops import Batch, Sampling
 
 
@@ -20,6 +23,7 @@ class Limits:
     max_model_len: int
     max_sequences: int
     max_tokens: int
+    share_prefixes: bool = True
 
 
 @dataclass(frozen=True)
@@ -31,10 +35,11 @@ class Shape:
     decodes: int
     longest_query: int
     wanted: int
+    adapted: bool = False
 
     @classmethod
-    def of_decodes(cls, count: int) -> "Shape":
-        return cls(count, count, count, 1, count)
+    def of_decodes(cls, count: int, adapted: bool) -> "Shape":
+        return cls(count, count, count, 1, count, adapted)
 
 
 @dataclass(frozen=True)
@@ -57,32 +62,43 @@ class StepBuffers:
     in the buffer each input token is, among the fresh ones or the last step's results.
     """
 
-    def __init__(self, device: Device, limits: Limits) -> None:
+    def __init__(self, device: Device, limits: Limits, multi_axis: bool = False) -> None:
         rows, tokens = limits.max_sequences, limits.max_tokens
         sizes = dict.fromkeys(["sampled", "logprobs"], rows)
         sizes |= dict.fromkeys(["fresh", "sources", "positions", "slots"], tokens)
         sizes |= dict.fromkeys(["query_starts", "lengths", "page_starts"], rows + 1)
-        sizes["wanted"] = tokens
-        sizes |= dict.fromkeys(["temperature", "top_k", "top_p", "uniform"], rows)
+        sizes |= {"wanted": tokens, "adapters": tokens, "places": 3 * tokens * multi_axis}
+        sizes |= dict.fromkeys(["common", "temperature", "top_k", "top_p", "uniform"], rows)
         sizes["pages"] = rows * -(-limits.max_model_len // limits.page_size)
         ends = np.cumsum(list(sizes.values())).tolist()
         self._starts = {name: end - sizes[name] for name, end in zip(sizes, ends, strict=True)}
-        self._page_size = limits.page_size
+        self._page_size, self._sharing = limits.page_size, limits.share_prefixes
+        self._multi_axis = multi_axis
         self._buffer = torch.zeros(ends[-1], dtype=torch.int32, device=device.ops.device)
         self._tokens = self._buffer.new_zeros(tokens)
         self._staging = cycle([device.staging(ends[-1]) for _ in range(STEPS_IN_FLIGHT)])
         self._sampled_at: dict[int, int] = {}
 
-    def stage(self, chunks: list[Chunk], padding: int = 0) -> Staged:
-        """Lay out a step in host memory, which no step in flight is using."""
+    def stage(self, chunks: list[Chunk], padding: int, slots: list[int]) -> Staged:
+        """Lay out a step in host memory, which no step in flight is using.
+
+        `slots` are the chunks' adapters, if any has one.
+        """
         fields = self._lay_out(chunks, padding)
+        adapters = (repeat(slot, len(c.tokens)) for c, slot in zip(chunks, slots, strict=False))
+        fields["adapters"] = [*chain(*adapters), *[-1] * padding]
+        if self._sharing:
+            fields["common"] = common_pages(chunks, self._page_size) + [0] * padding
+        if self._multi_axis:
+            fields["places"] = [*chain.from_iterable(map(places_of, chunks)), *[0] * 3 * padding]
         staging = next(self._staging)
         integers = staging.numpy()
         for name, values in fields.items():
             target = integers.view(np.float32) if name in _FLOAT_FIELDS else integers
             target[self._starts[name] : self._starts[name] + len(values)] = values
         sampling = [chunk.request for chunk in chunks if chunk.samples]
-        self._sampled_at = {request: row for row, request in enumerate(sampling)}
+        if chunks:  # graphs may be captured between two steps
+            self._sampled_at = {request: row for row, request in enumerate(sampling)}
         split, end = self._starts["fresh"], self._starts["pages"] + len(fields["pages"])
         return Staged(staging[split:end], staging[:split], len(sampling))
 
@@ -94,8 +110,8 @@ class StepBuffers:
     def download(self, staged: Staged) -> None:
         staged.down.copy_(self._field("sampled", len(staged.down)), non_blocking=True)
 
-    def for_forward(self, shape: Shape) -> tuple[Tensor, Batch, Tensor]:
-        """The tokens, their batch, and the rows wanted: those to sample, then those to score."""
+    def for_forward(self, shape: Shape) -> Inputs:
+        """The rows wanted are those to sample, then those to score."""
         batch = Batch(
             positions=self._field("positions", shape.tokens),
             slots=self._field("slots", shape.tokens),
@@ -105,8 +121,12 @@ class StepBuffers:
             pages=self._buffer[self._starts["pages"] :],
             decodes=shape.decodes,
             longest_query=shape.longest_query,
+            common=self._field("common", shape.decodes) if self._sharing else None,
         )
-        return self._tokens[: shape.tokens], batch, self._field("wanted", shape.wanted)
+        places = self._field("places", 3 * shape.tokens).view(-1, 3) if self._multi_axis else None
+        adapters = self._field("adapters", shape.tokens)[:, None] if shape.adapted else None
+        wanted = self._field("wanted", shape.wanted)
+        return Inputs(self._tokens[: shape.tokens], batch, wanted, places, adapters)
 
     def for_sampling(self, rows: int) -> tuple[Sampling, Tensor, Tensor]:
         """How to sample, and where tokens and logprobs go."""

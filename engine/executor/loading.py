@@ -5,7 +5,6 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
 import psutil
 import torch
 
@@ -14,12 +13,17 @@ from engine.errors import EngineError
 from engine.executor.cuda_device import CudaDevice
 from engine.executor.device import Device
 from engine.executor.inputs import Limits
+from engine.executor.inserts import Inserts
 from engine.executor.runner import Runner
-from engine.models.architecture import read_config
-from engine.models.checkpoint import RandomWeights, Safetensors
-from engine.models.decoder import Decoder
+from engine.executor.steward import Steward
+from engine.messages import ModelFacts
+from engine.models.adapters.bank import Bank
+from engine.models.config import read_config
+from engine.models.layout import ROUTES
+from engine.models.opening import Opened, open_model
+from engine.models.updates import LiveWeights
 from engine_kernels.ops import Ops
-from tiers.keys import root_key
+from engine_kernels.weights import Format
 
 _MAX_PAGES = 1 << 20  # beyond this, a tiny model's bookkeeping would outweigh its pages
 
@@ -28,40 +32,54 @@ class Loaded(NamedTuple):
     device: Device
     runner: Runner
     limits: Limits
-    vocab_size: int
-    root: bytes
+    steward: Steward
+    facts: ModelFacts
+    summary: str
     seconds: dict[str, float]
 
 
 def load(config: EngineConfig, folder: Path, device: Device | None = None) -> Loaded:
-    shape, context, saved_dtype = read_config(folder)
-    if (config.max_model_len or 0) > context:
-        raise EngineError(f"max_model_len {config.max_model_len} is beyond the model's {context}")
-    device = device or open_device(config, saved_dtype)
+    model_config = read_config(folder, config.hf_overrides)
+    device = device or open_device(config, model_config.dtype)
     ops, max_tokens = device.ops, config.max_num_batched_tokens or device.default_max_tokens
     if (config.max_num_seqs or 0) > max_tokens:
         raise EngineError(
             f"max_num_seqs is more than max_num_batched_tokens, which is {max_tokens}"
         )
     max_sequences = min(config.max_num_seqs or device.default_max_sequences, max_tokens)
-    limits = Limits(config.page_size, config.max_model_len or context, max_sequences, max_tokens)
 
-    opened = time.time()
-    dummy = config.load_format == "dummy"
-    checkpoint = RandomWeights(ops.device, ops.weight_dtype) if dummy else Safetensors(folder)
-    model = Decoder(shape, ops, checkpoint, limits.max_model_len)
-    identity = {
-        "weights": checkpoint.finish(),
-        "architecture": msgspec.json.encode(shape, order="sorted").decode(),
+    began = time.time()
+    opened = open_model(config, model_config, ops, device.free_memory())
+    weights, layout = LiveWeights(opened.loader), opened.model.layout(config.page_size)
+    identity = opened.model.identity | {
         "dtype": str(ops.weight_dtype),
         "kernels": ops.name,
-        "layout": model.layout(config.page_size).describe(),
+        "layout": layout.describe(),
     }
+    narrowed = {"quantization": opened.loader.source.quantizer.identity, "kv": ops.kv_format}
+    identity |= {name: value for name, value in narrowed.items() if value}
+
     weighed = time.time()
-    runner = _start_runner(config, model, device, limits)
-    seconds = {"imports and download": max(0, opened - psutil.Process().create_time())}
-    seconds |= {"weights": weighed - opened, "kernels and graphs": time.time() - weighed}
-    return Loaded(device, runner, limits, shape.vocab_size, root_key(identity), seconds)
+    sharing = not config.disable_cascade_attn
+    limits = Limits(config.page_size, opened.length, max_sequences, max_tokens, sharing)
+    bank = Bank(opened.loader, opened.model.hidden_size, config.max_loras)
+    inserts = Inserts(device, opened.model.hidden_size, bank, opened.tower)
+    graphs = opened.model.capturable and not config.enforce_eager and ops.name != "reference"
+    runner = _start_runner(config, opened, device, limits, bank, inserts, graphs)
+    steward = Steward(device, runner, weights, bank, inserts, identity, graphs)
+
+    seconds = {"imports and download": max(0, began - psutil.Process().create_time())}
+    seconds |= {"weights": weighed - began, "kernels and graphs": time.time() - weighed}
+    facts = ModelFacts(
+        hidden_size=opened.model.hidden_size,
+        task=model_config.task,
+        labels=model_config.labels,
+        has_experts=any(region.name.startswith(ROUTES) for region in layout.regions),
+        sees=opened.tower is not None,
+    )
+    kinds = f"{config.quantization or ops.weight_dtype} weights, {ops.kv_format or ops.kv_dtype} KV"
+    summary = f"{opened.summary}; {ops.name} kernels on {device.description}, {kinds}"
+    return Loaded(device, runner, limits, steward, facts, summary.replace("torch.", ""), seconds)
 
 
 def open_device(config: EngineConfig, saved_dtype: str) -> Device:
@@ -71,45 +89,58 @@ def open_device(config: EngineConfig, saved_dtype: str) -> Device:
     dtype: str = config.dtype
     if dtype == "auto":
         dtype = "bfloat16" if saved_dtype == "bfloat16" else "float16"
+    kv_format = None if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
+    kinds = getattr(torch, dtype), kv_format
     if name == "cpu":
         from engine.executor.cpu_device import CpuDevice, limit_threads_to_quota
 
         limit_threads_to_quota()
-        return CpuDevice(_backend(config.kernels, torch.device("cpu"), getattr(torch, dtype)))
+        if config.distributed_executor_backend == "mp":  # Ray gives each its own share
+            torch.set_num_threads(max(1, torch.get_num_threads() // config.dp))
+        ops = _backend(config.kernels, torch.device("cpu"), *kinds)
+        return CpuDevice(ops, config.dp)
     where = torch.device("cuda", torch.device(name).index or 0)
     if where.index >= torch.cuda.device_count():
         raise EngineError(f"device {name!r}: torch sees {torch.cuda.device_count()} CUDA devices")
     if torch.cuda.get_device_capability(where) < (8, 0):
         raise EngineError(f"device {name!r}: compute capability 8.0 or later is needed")
-    ops = _backend(config.kernels, where, getattr(torch, dtype))
+    ops = _backend(config.kernels, where, *kinds)
     return CudaDevice(ops, config.gpu_memory_utilization)
 
 
-def _backend(name: str, where: torch.device, dtype: torch.dtype) -> Ops:
+def _backend(name: str, where: torch.device, dtype: torch.dtype, kv_format: Format | None) -> Ops:
     """Each is imported only if chosen, since Numba and Triton are slow to import."""
     name = where.type if name == "auto" else name
     if name == "reference":
         from engine_kernels.reference import ReferenceOps
 
-        return ReferenceOps(where, dtype)
+        return ReferenceOps(where, dtype, kv_format)
     interpreted = os.environ.get("TRITON_INTERPRET") == "1" and dtype != torch.bfloat16
     if name == "cuda" and (where.type == "cuda" or interpreted):
         from engine_kernels.cuda import CudaOps
 
-        return CudaOps(where, dtype)
+        return CudaOps(where, dtype, kv_format)
     if name == where.type:
         from engine_kernels.cpu import CpuOps
 
-        return CpuOps(where, dtype)
+        return CpuOps(where, dtype, kv_format)
     raise EngineError(f"kernels {name!r} cannot run on device {where.type!r} in {dtype}")
 
 
-def _start_runner(config: EngineConfig, model: Decoder, device: Device, limits: Limits) -> Runner:
-    compute = device.stream("compute")
+def _start_runner(
+    config: EngineConfig,
+    opened: Opened,
+    device: Device,
+    limits: Limits,
+    bank: Bank,
+    inserts: Inserts,
+    graphs: bool,
+) -> Runner:
+    model, compute = opened.model, device.stream("compute")
 
     def start(page_count: int, tokens: int) -> Runner:
-        runner = Runner(model, device, compute, limits, page_count)
-        if not config.enforce_eager and device.ops.name != "reference":
+        runner = Runner(model, device, compute, limits, page_count, bank, inserts)
+        if graphs:
             runner.capture_graphs()
         runner.warm_up(min(tokens, limits.max_tokens))
         return runner

@@ -3,6 +3,8 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
@@ -10,30 +12,41 @@ from torch import Tensor
 from engine.executor.device import Device, Graph, Stream
 from engine.executor.edits import Edits
 from engine.executor.inputs import Limits, Shape, Staged, StepBuffers
+from engine.executor.inserts import Inserts, has_inserts
 from engine.executor.step import Step
 from engine.messages import Chunk, Recipe, Steering
-from engine.models.decoder import Decoder
+from engine.models.adapters.bank import Bank
+from engine.models.model import Model
 
 
 class Runner:
     """Owns the device's pages as memory. What is in them is the scheduler's business."""
 
     def __init__(
-        self, model: Decoder, device: Device, compute: Stream, limits: Limits, page_count: int
+        self,
+        model: Model,
+        device: Device,
+        compute: Stream,
+        limits: Limits,
+        page_count: int,
+        bank: Bank,
+        inserts: Inserts,
     ) -> None:
-        self._model = model
-        self._device = device
+        self.model = model
         self.compute = compute
+        self._device = device
         self._limits = limits
-        self._graphs: dict[int, Graph] = {}
+        self._bank = bank
+        self._inserts = inserts
+        self._graphs: dict[Shape, Graph] = {}
         self._graph_sizes: list[int] = []
         compute(partial(self._allocate, page_count)).result()
 
     def stage(self, chunks: list[Chunk]) -> Step:
-        shape, graph = self._choose(chunks)
-        return Step(
-            chunks, shape, graph, self._buffers.stage(chunks, shape.sequences - len(chunks))
-        )
+        slots, fills = self._bank.assign([chunk.recipe.adapter for chunk in chunks])
+        shape, graph = self._choose(chunks, adapted=bool(slots))
+        staged = self._buffers.stage(chunks, shape.sequences - len(chunks), slots)
+        return Step(chunks, shape, graph, staged, fills)
 
     def run(self, step: Step) -> Future[float]:
         """Queue a plain step, whole."""
@@ -47,13 +60,20 @@ class Runner:
         return self._queue("sample", self._run_from_logits, step, edits)
 
     def new_edits(self) -> Edits:
-        return Edits(self._device, self._model.shape.vocab_size)
+        return Edits(self._device, self.model.vocab_size)
 
     def capture_graphs(self) -> None:
+        """Again whenever memory that they use has moved. No step may be in flight."""
+        self.drop_graphs()
         self._graph_sizes = self._device.graph_sizes(self._limits.max_sequences)
         for size in reversed(self._graph_sizes):  # small graphs fit in the memory of large ones
-            staged = self._buffers.stage([], padding=size)
-            self.compute(partial(self._capture, staged, size)).result()
+            for adapted in (True, False) if self._bank.rank else (False,):
+                shape, staged = Shape.of_decodes(size, adapted), self._buffers.stage([], size, [])
+                self.compute(partial(self._capture, staged, shape)).result()
+
+    def drop_graphs(self) -> None:
+        self._graphs, self._graph_sizes = {}, []
+        self._device.forget_graphs()
 
     def warm_up(self, tokens: int) -> None:
         """Run a mixed step of up to this size on page 0, so that every kernel is compiled."""
@@ -79,28 +99,41 @@ class Runner:
         return self.compute(work)
 
     def _allocate(self, page_count: int) -> None:
-        layout = self._model.layout(self._limits.page_size)
+        layout = self.model.layout(self._limits.page_size)
         self.pages = self._device.allocate_pages(page_count, layout.page_bytes)
-        self._kv = layout.views(self.pages)
-        self._buffers = StepBuffers(self._device, self._limits)
+        self._regions = layout.views(self.pages)
+        self._buffers = StepBuffers(self._device, self._limits, self.model.multi_axis)
 
-    def _choose(self, chunks: list[Chunk]) -> tuple[Shape, Graph | None]:
+    def _choose(self, chunks: list[Chunk], adapted: bool) -> tuple[Shape, Graph | None]:
         counts = [len(chunk.tokens) for chunk in chunks]
         bucket = bisect_left(self._graph_sizes, len(chunks))
-        if max(counts) == 1 and bucket < len(self._graph_sizes):
-            size = self._graph_sizes[bucket]
-            return Shape.of_decodes(size), self._graphs[size]
+        if (
+            max(counts) == 1
+            and bucket < len(self._graph_sizes)
+            and not any(map(has_inserts, chunks))
+        ):
+            shape = Shape.of_decodes(self._graph_sizes[bucket], adapted)
+            return shape, self._graphs[shape]
         wanted = max(1, sum(chunk.samples + len(chunk.targets) for chunk in chunks))
-        return Shape(sum(counts), len(counts), counts.count(1), max(counts), wanted), None
+        return Shape(sum(counts), len(counts), counts.count(1), max(counts), wanted, adapted), None
 
-    def _capture(self, staged: Staged, size: int) -> None:
-        shape = Shape.of_decodes(size)
+    def _capture(self, staged: Staged, shape: Shape) -> None:
         self._buffers.upload(staged, shape)
-        self._graphs[size] = self._device.capture(partial(self._forward, shape))
+        inputs = self._buffers.for_forward(shape)
+        self._graphs[shape] = self._device.capture(
+            partial(self.model.forward, inputs, self._regions)
+        )
+
+    def _begin(self, step: Step) -> AbstractContextManager[object]:
+        """Bring up all that a step reads. Its operations go in the block that this returns."""
+        self._bank.fill(step.fills)
+        if not step.graph:
+            step.inserts = self._inserts.gather(step.chunks, step.errors)
+        self._buffers.upload(step.staged, step.shape)
+        return self._device.ops.deferred() if self.model.capturable else nullcontext()
 
     def _run(self, step: Step) -> None:
-        self._buffers.upload(step.staged, step.shape)
-        with self._device.ops.deferred():
+        with self._begin(step):
             self._compute_logits(step)
             if step.logits is not None:
                 self._device.ops.sample(step.logits, *self._buffers.for_sampling(len(step.logits)))
@@ -108,10 +141,12 @@ class Runner:
         self._buffers.download(step.staged)
 
     def _run_to_logits(self, step: Step) -> None:
-        self._buffers.upload(step.staged, step.shape)
-        with self._device.ops.deferred():
+        with self._begin(step):
             states = self._compute_logits(step)
-        step.score_targets(states[step.staged.samples :], self._model, self._device)
+        if step.logits is not None:
+            pooled = step.logits if self.model.scores else states
+            step.reports.collect(step.sampling, pooled, self._regions, self._device)
+        step.score_targets(states[step.staged.samples :], self.model, self._device)
 
     def _run_from_logits(self, step: Step, edits: Edits) -> None:
         if step.logits is not None:
@@ -120,13 +155,14 @@ class Runner:
 
     def _compute_logits(self, step: Step) -> Tensor:
         """Returns the final state of the wanted rows."""
-        states = step.graph() if step.graph else self._forward(step.shape)
+        states = step.graph() if step.graph else self._forward(step)
         if step.staged.samples:
-            step.logits = self._model.logits(states[: step.staged.samples])
+            step.logits = self.model.logits(states[: step.staged.samples])
         return states
 
-    def _forward(self, shape: Shape) -> Tensor:
-        return self._model.forward(*self._buffers.for_forward(shape), self._kv)
+    def _forward(self, step: Step) -> Tensor:
+        inputs = replace(self._buffers.for_forward(step.shape), inserts=step.inserts)
+        return self.model.forward(inputs, self._regions)
 
 
 def _split(tokens: int, sequences: int, longest: int) -> list[int]:

@@ -21,7 +21,7 @@ class Steerer:
         self._generated = 0
         self._in_reply: set[int] = set()
         self._shifts = defaultdict(float, steering.logit_bias)
-        self._in_prompt = set(submit.prompt if steering.repetition_penalty != 1 else ())
+        self._in_prompt = _written(submit) if steering.repetition_penalty != 1 else set()
         self._repeats = array("i", self._in_prompt)
 
     def accept(self, token: int) -> None:
@@ -51,6 +51,13 @@ class Steerer:
         if too_early and (endless := mask & ~edits.mask_of(self._end_tokens)).any():
             mask = endless
         edits.restrict(row, mask)
+
+
+def _written(submit: Submit) -> set[int]:
+    """The prompt's tokens, but for those that only keep a place for embeddings."""
+    spans = (span for media in submit.recipe.media for span in media.spans)
+    kept = {position for start, count in spans for position in range(start, start + count)}
+    return {token for position, token in enumerate(submit.prompt) if position not in kept}
 
 
 class Steerers:

@@ -10,10 +10,12 @@ from torch import Tensor
 from engine.executor.device import Device, Graph
 from engine.executor.edits import Edits, upload
 from engine.executor.inputs import Shape, Staged
+from engine.executor.reports import Reports, is_reported
 from engine.executor.scores import Scores
 from engine.executor.warping import scaled, warp
 from engine.messages import Chunk
-from engine.models.decoder import Decoder
+from engine.models.adapters.bank import Fill
+from engine.models.model import Model
 from engine.results import Logprob
 from engine_kernels.ops import Sampling
 
@@ -26,7 +28,11 @@ class Step:
     shape: Shape
     graph: Graph | None
     staged: Staged
+    fills: list[Fill] = field(default_factory=list)
+    """Adapters that must be brought to the device first."""
+    inserts: tuple[Tensor, Tensor] | None = None
     logits: Tensor | None = None
+    reports: Reports = field(default_factory=Reports)
     errors: dict[int, str] = field(default_factory=dict)
     _reported_rows: list[int] = field(default_factory=list)
     _reported: Scores | None = None
@@ -39,13 +45,15 @@ class Step:
     @property
     def is_plain(self) -> bool:
         """Whether the kernels can take it from tokens to tokens with no word from the host."""
-        return not any(c.targets or (c.samples and c.recipe.steering) for c in self.chunks)
+        return not any(
+            c.targets or (c.samples and (c.recipe.steering or is_reported(c))) for c in self.chunks
+        )
 
-    def score_targets(self, states: Tensor, model: Decoder, device: Device) -> None:
+    def score_targets(self, states: Tensor, model: Model, device: Device) -> None:
         """`states` has a row for each of the chunks' targets."""
         targets = np.array([token for chunk in self.chunks for token in chunk.targets], np.int32)
         counts = [c.recipe.prompt_logprobs or 0 for c in self.chunks for _ in c.targets]
-        size = max(1, _SCORED_AT_ONCE // model.shape.vocab_size)
+        size = max(1, _SCORED_AT_ONCE // model.vocab_size)
         for start in range(0, len(targets), size):
             part = slice(start, min(start + size, len(targets)))
             logprobs = model.logits(states[part]).log_softmax(1, dtype=torch.float32)

@@ -1,32 +1,51 @@
-"""A model's config.json, read as the few numbers that define its decoder."""
+"""The few numbers that define a decoder. `families` reads them from a config."""
 
-from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
 
-from engine.errors import EngineError
-from engine.models.files import read_json
-from engine.models.rope import Rope, rope_settings
-from engine.validation import checked
+from engine.models.rope import Rope
 
 Positive = Annotated[int, Meta(gt=0)]
 Width = Annotated[int, Meta(gt=0, multiple_of=16)]
 
-# What the decoder assumes. A config that says otherwise is refused.
-_ASSUMED = {
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-    "rope_interleaved": False,
-    "quantization_config": None,
-}
 
-
-class Architecture(msgspec.Struct, frozen=True, omit_defaults=True):
+class Description(msgspec.Struct, frozen=True, omit_defaults=True):
     """All of this enters page keys. A new field needs a default, so that old keys stay valid."""
 
+
+class Experts(Description, frozen=True):
+    count: Annotated[int, Meta(gt=0, lt=2**15)]
+    num_experts_per_tok: Positive
+    moe_intermediate_size: Width
+    module: str = "mlp"
+    router: str = "gate"
+    shared_size: Annotated[int, Meta(ge=0, multiple_of=16)] = 0
+    dense_layers: tuple[int, ...] = ()
+    sigmoid: bool = False
+    norm_topk_prob: bool = True
+    routed_scaling_factor: float = 1.0
+    n_group: Positive = 1
+    topk_group: Positive = 1
+
+    def __post_init__(self) -> None:
+        team = self.count // self.n_group
+        if self.count % self.n_group or self.topk_group > self.n_group or team < 2 <= self.n_group:
+            raise ValueError("n_group and topk_group do not fit the number of experts")
+        if self.num_experts_per_tok > team * self.topk_group:
+            raise ValueError("num_experts_per_tok is more than there are to choose from")
+
+
+class Latent(Description, frozen=True):
+    kv_lora_rank: Width
+    qk_nope_head_dim: Width
+    v_head_dim: Width
+    q_lora_rank: Width | None = None
+    rope_interleave: bool = True
+
+
+class Architecture(Description, frozen=True):
     vocab_size: Positive
     hidden_size: Width
     intermediate_size: Width
@@ -34,38 +53,51 @@ class Architecture(msgspec.Struct, frozen=True, omit_defaults=True):
     num_attention_heads: Positive
     num_key_value_heads: Positive
     head_dim: Annotated[Width, Meta(le=256)]
+    """With latent attention, the part of a head that is rotated."""
     rope: Rope
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
 
+    prefix: str = "model."
+    fused: bool = False
+    """Projections of one input are stored as one tensor."""
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    activation: Literal["silu", "gelu_pytorch_tanh"] = "silu"
+    head_norms: bool = False
+    post_norms: bool = False
+    """Attention and the MLP are each normalized on the way out too."""
+    norm_offset: float = 0.0
+    window: Annotated[int, Meta(ge=0)] = 0
+    windowed_layers: tuple[int, ...] = ()
+    windowed_rope: Rope | None = None
+    attention_scale: float | None = None
+    attention_softcap: float = 0.0
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_softcap: float = 0.0
+    experts: Experts | None = None
+    latent: Latent | None = None
 
-class ModelConfig(NamedTuple):
-    architecture: Architecture
-    context: int
-    dtype: str
-    """What the weights were saved as, if the config says."""
+    def __post_init__(self) -> None:
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError("num_key_value_heads does not divide num_attention_heads")
+        for rope in filter(None, (self.rope, self.windowed_rope)):
+            rope.check(self.head_dim)
 
+    def experts_in(self, layer: int) -> Experts | None:
+        return self.experts if self.experts and layer not in self.experts.dense_layers else None
 
-def read_config(folder: Path) -> ModelConfig:
-    path = folder / "config.json"
-    config = {name: value for name, value in read_json(path).items() if value is not None}
-    try:
-        architecture = _llama(config)
-        context = checked(config.get("max_position_embeddings", 2048), int)
-    except (ValueError, TypeError) as error:
-        raise EngineError(f"{path}: {error}") from None
-    return ModelConfig(architecture, context, config.get("dtype") or config.get("torch_dtype", ""))
-
-
-def _llama(config: dict[str, Any]) -> Architecture:
-    if config.get("model_type") != "llama":
-        raise ValueError(f"model_type {config.get('model_type')!r} is not supported, only 'llama'")
-    for name, assumed in _ASSUMED.items():
-        if config.get(name, assumed) != assumed:
-            raise ValueError(f"{name} {config[name]!r} is not supported")
-    heads = config.get("num_attention_heads") or 1
-    implied = {"num_key_value_heads": heads, "head_dim": config.get("hidden_size", 0) // heads}
-    architecture = checked(implied | config | {"rope": rope_settings(config)}, Architecture)
-    if heads % architecture.num_key_value_heads:
-        raise ValueError("num_key_value_heads does not divide num_attention_heads")
-    return architecture
+    @property
+    def parameters(self) -> int:
+        """A little under the number of weights."""
+        heads = 2 * (self.num_attention_heads + self.num_key_value_heads) * self.head_dim
+        if self.latent:
+            heads = self.num_attention_heads * self.latent.v_head_dim
+        rows = self.vocab_size * (2 - self.tie_word_embeddings) + heads * self.num_hidden_layers
+        for experts in map(self.experts_in, range(self.num_hidden_layers)):
+            inner = experts.count * experts.moe_intermediate_size if experts else 0
+            rows += 3 * (inner or self.intermediate_size)
+        return rows * self.hidden_size

@@ -1,10 +1,12 @@
-"""Where weights come from. Every tensor must be taken, once, in the expected shape."""
+"""Where weights come from. Every tensor must be taken, in the expected shape, or skipped."""
 
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -17,53 +19,98 @@ from engine.models.files import read_json
 
 FLOATS = torch.bfloat16, torch.float16, torch.float32
 
+Dtypes = Collection[torch.dtype]
+Shape = tuple[int, ...]
+
 _DERIVED = "rotary_emb.inv_freq"  # old checkpoints store this, but it follows from the config
 _HASHERS = min(os.cpu_count() or 1, 8)
 
 
 class Checkpoint(ABC):
     def __init__(self) -> None:
+        self.taken: dict[str, tuple[Shape, Dtypes]] = {}
+        self.files: dict[str, Path] = {}
+        """Where each tensor is, if it is in a file."""
+        self._skipped: tuple[str, ...] = ()
+        self._watched: list[str] = []
         self._hashers = ThreadPoolExecutor(_HASHERS, "kvtier-digest")
         self._digests: dict[str, Future[bytes]] = {}
+        self._hashing: deque[Future[bytes]] = deque()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.files
 
     @abstractmethod
-    def __contains__(self, name: str) -> bool: ...
+    def _read(self, name: str, shape: Shape) -> Tensor:
+        """`shape` is for a source that makes its tensors up."""
 
-    @abstractmethod
-    def take(self, name: str, *shape: int, dtypes: Collection[torch.dtype] = FLOATS) -> Tensor: ...
-
-    def shape_of(self, name: str) -> tuple[int, ...] | None:
-        """For a tensor that has not been taken, and that may come in several shapes."""
+    def shape_of(self, name: str) -> Shape | None:
+        """For a tensor that may come in several shapes."""
         return None
 
-    def finish(self) -> str:
-        """The digest of all the weights' content, however they were split into files."""
+    def take(self, name: str, *shape: int, dtypes: Dtypes = FLOATS) -> Tensor:
+        tensor = self._read(name, shape)
+        if tensor.shape != shape:
+            raise EngineError(
+                f"tensor {name!r} is {tuple(tensor.shape)}, but the config needs {shape}"
+            )
+        if tensor.dtype not in dtypes:
+            raise EngineError(f"tensor {name!r} is {tensor.dtype}, which is not supported")
+        self._watched.append(name)
+        if name not in self.taken:
+            self.taken[name] = shape, dtypes
+            self._note(name, tensor)
+        return tensor
+
+    def skip(self, *prefixes: str) -> None:
+        """Let tensors whose names begin so go unused."""
+        self._skipped += prefixes
+
+    def is_needed(self, name: str) -> bool:
+        return not (name.startswith(self._skipped) or name.endswith(_DERIVED))
+
+    @contextmanager
+    def watch(self) -> Iterator[list[str]]:
+        """The names that are taken in a block."""
+        self._watched = []
+        yield self._watched
+        self._watched = []
+
+    def finish(self) -> dict[str, bytes]:
+        """The digest of each tensor's content."""
         self._hashers.shutdown()
-        return hashlib.sha256(
-            b"".join(self._digests[n].result() for n in sorted(self._digests))
-        ).hexdigest()
+        if unused := sorted(filter(self.is_needed, self.files.keys() - self.taken.keys())):
+            raise EngineError(f"the model has no use for the checkpoint's tensor {unused[0]!r}")
+        return {name: digest.result() for name, digest in self._digests.items()}
 
     def _note(self, name: str, tensor: Tensor) -> None:
         # Waiting for an earlier digest bounds how many tensors are alive at once.
-        if len(self._digests) >= _HASHERS:
-            list(self._digests.values())[-_HASHERS].result()
+        if len(self._hashing) == _HASHERS:
+            self._hashing.popleft().result()
         self._digests[name] = self._hashers.submit(_digest, name, tensor)
+        self._hashing.append(self._digests[name])
 
 
 def _digest(name: str, tensor: Tensor) -> bytes:
     digest = hashlib.sha256(f"{name} {tensor.dtype} {tuple(tensor.shape)}\n".encode())
-    digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
     return digest.digest()
 
 
+def joint_digest(digests: Mapping[str, bytes]) -> str:
+    """Of all the weights' content, however they were split into files."""
+    return hashlib.sha256(b"".join(digests[name] for name in sorted(digests))).hexdigest()
+
+
 class Safetensors(Checkpoint):
-    def __init__(self, folder: Path) -> None:
+    """The weights in some folders and files. Of two tensors with one name, the later counts."""
+
+    def __init__(self, *sources: Path) -> None:
         super().__init__()
-        paths = _weight_files(folder)
-        self._files = {name: path for path in paths for name in _open(path).keys()}  # noqa: SIM118
-        size = sum(path.stat().st_size for path in paths)
+        paths = [path for source in sources for path in _weight_files(source)]
+        self.files = {name: path for path in paths for name in _open(path).keys()}  # noqa: SIM118
         self._progress = tqdm(
-            total=size,
+            total=sum(path.stat().st_size for path in paths),
             desc="Loading weights",
             unit="B",
             unit_scale=True,
@@ -71,32 +118,50 @@ class Safetensors(Checkpoint):
             delay=0.1,
         )
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._files
+    def shape_of(self, name: str) -> Shape | None:
+        return tuple(_open(self.files[name]).get_slice(name).get_shape()) if name in self else None
 
-    def shape_of(self, name: str) -> tuple[int, ...] | None:
-        return tuple(_open(self._files[name]).get_slice(name).get_shape()) if name in self else None
-
-    def take(self, name: str, *shape: int, dtypes: Collection[torch.dtype] = FLOATS) -> Tensor:
-        if name not in self._files:
-            raise EngineError(f"the checkpoint has no tensor {name!r}")
-        # The file is mapped only while the tensor lives, so loading does not double the memory.
-        tensor = _open(self._files.pop(name)).get_tensor(name)
-        if tensor.shape != shape:
-            raise EngineError(
-                f"tensor {name!r} is {tuple(tensor.shape)}, but the config needs {shape}"
-            )
-        if tensor.dtype not in dtypes:
-            raise EngineError(f"tensor {name!r} is {tensor.dtype}, which is not supported")
-        self._note(name, tensor)
-        self._progress.update(tensor.nbytes)
-        return tensor
-
-    def finish(self) -> str:
+    def finish(self) -> dict[str, bytes]:
         self._progress.close()
-        if unused := sorted(name for name in self._files if not name.endswith(_DERIVED)):
-            raise EngineError(f"the model has no use for the checkpoint's tensor {unused[0]!r}")
         return super().finish()
+
+    def _read(self, name: str, shape: Shape) -> Tensor:
+        if name not in self:
+            raise EngineError(f"the checkpoint has no tensor {name!r}")
+        return read_tensor(self.files[name], name)
+
+    def _note(self, name: str, tensor: Tensor) -> None:
+        super()._note(name, tensor)
+        self._progress.update(tensor.nbytes)
+
+
+class InMemory(Checkpoint):
+    def __init__(self, tensors: Mapping[str, Tensor], hashed: bool = True) -> None:
+        super().__init__()
+        self._tensors, self._hashed = tensors, hashed
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def shape_of(self, name: str) -> Shape | None:
+        return tuple(self._tensors[name].shape) if name in self else None
+
+    def _read(self, name: str, shape: Shape) -> Tensor:
+        return self._tensors[name]
+
+    def _note(self, name: str, tensor: Tensor) -> None:
+        if self._hashed:
+            super()._note(name, tensor)
+
+
+class NoWeights(Checkpoint):
+    """Zeros, which only make room for an update."""
+
+    def _read(self, name: str, shape: Shape) -> Tensor:
+        return torch.zeros(shape, dtype=torch.bfloat16)
+
+    def _note(self, name: str, tensor: Tensor) -> None:
+        """They have no digest, so nothing is served from them."""
 
 
 class RandomWeights(Checkpoint):
@@ -107,19 +172,27 @@ class RandomWeights(Checkpoint):
         self._generator = torch.Generator(device).manual_seed(0)
         self._dtype = dtype
 
-    def __contains__(self, name: str) -> bool:
-        return False
-
-    def take(self, name: str, *shape: int, dtypes: Collection[torch.dtype] = FLOATS) -> Tensor:
+    def _read(self, name: str, shape: Shape) -> Tensor:
         tensor = torch.empty(shape, dtype=self._dtype, device=self._generator.device)
         mean, spread = (1.0, 0.1) if len(shape) == 1 else (0.0, shape[-1] ** -0.5)
-        tensor.normal_(mean, spread, generator=self._generator)
+        return tensor.normal_(mean, spread, generator=self._generator)
+
+    def _note(self, name: str, tensor: Tensor) -> None:
         # A sample from across the tensor is enough to tell one random stream from another.
-        self._note(name, tensor.flatten()[:: tensor.numel() // 1021 + 1].contiguous().cpu())
-        return tensor
+        super()._note(name, tensor.flatten()[:: tensor.numel() // 1021 + 1].contiguous().cpu())
+
+
+def read_tensor(path: Path, name: str) -> Tensor:
+    """The file is mapped only while the tensor lives, so loading does not double the memory."""
+    try:
+        return _open(path).get_tensor(name)
+    except SafetensorError as error:
+        raise EngineError(f"cannot read {path}: {error}") from None
 
 
 def _weight_files(folder: Path) -> list[Path]:
+    if folder.is_file():
+        return [folder]
     if (single := folder / "model.safetensors").exists():
         return [single]
     if shards := read_json(folder / "model.safetensors.index.json", required=False).get(

@@ -1,71 +1,155 @@
-"""The Llama decoder, written once for every backend."""
+"""The decoder, written once for every family and every backend."""
 
+from dataclasses import replace
+
+import msgspec
 import torch
 from torch import Tensor
 
 from engine.models.architecture import Architecture
-from engine.models.checkpoint import Checkpoint
-from engine.models.layout import PageLayout, Region
-from engine_kernels.ops import Batch, Ops
-from engine_kernels.weights import Matrix
+from engine.models.attention import Attention, LatentAttention, Rotation
+from engine.models.layout import ROUTES, PageLayout, Region
+from engine.models.loader import Loader
+from engine.models.mlp import Mixture, Mlp
+from engine.models.model import Inputs, Model, Regions
+from engine_kernels.ops import Groups
 
 
 class Layer:
-    def __init__(self, shape: Architecture, ops: Ops, checkpoint: Checkpoint, prefix: str) -> None:
-        hidden, inner = shape.hidden_size, shape.intermediate_size
-        queries = shape.num_attention_heads * shape.head_dim
-        keys = shape.num_key_value_heads * shape.head_dim
+    """Works on the residual stream and its latest update, which the next norm adds to it."""
 
-        def matrix(inputs: int, module: str, **outputs: int) -> Matrix:
-            """Projections of the same input, joined so that one product serves them all."""
-            names = {f"{prefix}.{module}.{n}_proj.weight": count for n, count in outputs.items()}
-            return ops.pack(torch.cat([checkpoint.take(n, c, inputs) for n, c in names.items()]))
-
-        self.attention_norm = _scales(ops, checkpoint, f"{prefix}.input_layernorm", hidden)
-        self.qkv = matrix(hidden, "self_attn", q=queries, k=keys, v=keys)
-        self.out = matrix(queries, "self_attn", o=hidden)
-        self.mlp_norm = _scales(ops, checkpoint, f"{prefix}.post_attention_layernorm", hidden)
-        self.gate_up = matrix(hidden, "mlp", gate=inner, up=inner)
-        self.down = matrix(inner, "mlp", down=hidden)
-
-
-class Decoder:
-    def __init__(self, shape: Architecture, ops: Ops, checkpoint: Checkpoint, context: int) -> None:
-        self.shape = shape
-        self._ops = ops
-        size = shape.vocab_size, shape.hidden_size
-        self._embedding = self._head = ops.pack(checkpoint.take("model.embed_tokens.weight", *size))
-        if "lm_head.weight" in checkpoint or not shape.tie_word_embeddings:
-            self._head = ops.pack(checkpoint.take("lm_head.weight", *size))
-        self._layers = [
-            Layer(shape, ops, checkpoint, f"model.layers.{index}")
-            for index in range(shape.num_hidden_layers)
+    def __init__(self, shape: Architecture, loader: Loader, index: int) -> None:
+        self._shape, self._ops, self._index = shape, loader.ops, index
+        self.windowed = index in shape.windowed_layers
+        module = f"{shape.prefix}layers.{index}"
+        norms = ["input", "post_attention"]
+        norms += ["pre_feedforward", "post_feedforward"] * shape.post_norms
+        scales = [
+            loader.vector(f"{module}.{name}_layernorm.weight", shape.hidden_size, shape.norm_offset)
+            for name in norms
         ]
-        self._norm = _scales(ops, checkpoint, "model.norm", shape.hidden_size)
-        self._rope = shape.rope.table(context, shape.head_dim).to(ops.device)
+        self._before = scales[::2] if shape.post_norms else scales
+        self._after = scales[1::2] if shape.post_norms else []
+        self._attention = (
+            LatentAttention(shape, shape.latent, loader, f"{module}.self_attn")
+            if shape.latent
+            else Attention(shape, loader, f"{module}.self_attn", shape.window * self.windowed)
+        )
+        self._mlp = (
+            Mixture(shape, experts, loader, module)
+            if (experts := shape.experts_in(index))
+            else Mlp(shape, loader, f"{module}.mlp", shape.intermediate_size)
+        )
+
+    def regions(self, page_size: int) -> list[Region]:
+        """A page keeps its tokens' experts too, so that a hit can report them."""
+        regions = [self._attention.region(f"kv{self._index}", page_size)]
+        if experts := self._shape.experts_in(self._index):
+            block = page_size, experts.num_experts_per_tok
+            regions.append(Region(f"{ROUTES}{self._index}", torch.int16, block))
+        return regions
+
+    def __call__(
+        self,
+        stream: Tensor,
+        update: Tensor | None,
+        regions: Regions,
+        turn: Rotation,
+        adapters: Groups | None,
+        wanted: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """With `wanted`, only those rows are returned."""
+        ops, eps = self._ops, self._shape.rms_norm_eps
+        x = ops.rms_norm(stream, self._before[0], eps, add=update)
+        x = self._attention(x, regions[f"kv{self._index}"], turn, adapters)
+        if wanted is not None and isinstance(self._mlp, Mlp) and not adapters:
+            # The other rows have now given all that a page holds.
+            x, stream, wanted = ops.take(x, wanted), ops.take(stream, wanted), None
+        update = self._finish(self._attention.out(x, adapters), 0)
+        x = ops.rms_norm(stream, self._before[1], eps, add=update)
+        if isinstance(self._mlp, Mlp):
+            update = self._mlp(x, adapters)
+        else:
+            update, choices = self._mlp(x, adapters)
+            ops.store_choices(choices, regions[f"{ROUTES}{self._index}"], turn.batch)
+        if wanted is not None:
+            stream, update = ops.take(stream, wanted), ops.take(update, wanted)
+        return stream, self._finish(update, 1)
+
+    def _finish(self, update: Tensor, half: int) -> Tensor:
+        if self._after:
+            update = self._ops.rms_norm(update, self._after[half], self._shape.rms_norm_eps)
+        if self._shape.residual_scale != 1:
+            self._ops.scale(update, self._shape.residual_scale)
+        return update
+
+
+class Decoder(Model):
+    """`head` is the module that gives `outputs` logits. Without one, the embedding does."""
+
+    def __init__(
+        self,
+        shape: Architecture,
+        loader: Loader,
+        context: int,
+        head: tuple[str, int] | None,
+        adapter_slots: int = 0,
+    ) -> None:
+        self.shape, self._ops, self._adapter_slots = shape, loader.ops, adapter_slots
+        self.vocab_size, self.hidden_size = shape.vocab_size, shape.hidden_size
+        self.identity = {"architecture": msgspec.json.encode(shape, order="sorted").decode()}
+        self.multi_axis = bool(shape.rope.mrope_section)
+        table = f"{shape.prefix}embed_tokens"
+        self.embedding = self._head = loader.matrix(table, shape.vocab_size, shape.hidden_size)
+        self.scores = head is not None and head[0] == "score"
+        if head:
+            read = loader.exact_matrix if self.scores else loader.matrix
+            self._head = read(*head, shape.hidden_size)
+        else:
+            loader.twins["lm_head.weight"] = f"{table}.weight"
+        self._layers = [Layer(shape, loader, index) for index in range(shape.num_hidden_layers)]
+        self._norm = loader.vector(
+            f"{shape.prefix}norm.weight", shape.hidden_size, shape.norm_offset
+        )
+        self._tables = [
+            rope.table(context, shape.head_dim).to(self._ops.device)
+            for rope in filter(None, (shape.rope, shape.windowed_rope))
+        ]
+        if self.multi_axis:
+            self._axes = shape.rope.axes().to(self._ops.device)
+            self._rows = torch.arange(1 << 20, dtype=torch.int32, device=self._ops.device)
 
     def layout(self, page_size: int) -> PageLayout:
-        block = self.shape.num_key_value_heads, 2, page_size, self.shape.head_dim
-        names = (f"kv{index}" for index in range(len(self._layers)))
-        return PageLayout(tuple(Region(name, self._ops.kv_dtype, block) for name in names))
+        return PageLayout(tuple(r for layer in self._layers for r in layer.regions(page_size)))
 
-    def forward(self, tokens: Tensor, batch: Batch, wanted: Tensor, kv: list[Tensor]) -> Tensor:
-        """Write the KV of all `tokens`, and return the final state of the `wanted` rows."""
-        ops, eps, scale = self._ops, self.shape.rms_norm_eps, self.shape.head_dim**-0.5
-        stream, update = ops.embed(self._embedding, tokens), None
-        for layer, pages in zip(self._layers, kv, strict=True):
-            x = ops.rms_norm(stream, layer.attention_norm, eps, add=update)
-            x = ops.rope_and_store(ops.linear(x, layer.qkv), self._rope, pages, batch)
-            x = ops.attention(x, pages, batch, scale)
-            if layer is self._layers[-1]:  # the other rows have now given all their KV
-                x, stream = ops.take(x, wanted), ops.take(stream, wanted)
-            x = ops.rms_norm(stream, layer.mlp_norm, eps, add=ops.linear(x, layer.out))
-            update = ops.linear(ops.silu_mul(ops.linear(x, layer.gate_up)), layer.down)
-        return ops.rms_norm(stream, self._norm, eps, add=update)
+    def forward(self, inputs: Inputs, regions: Regions) -> Tensor:
+        ops, shape, adapters = self._ops, self.shape, None
+        stream, update = ops.embed(self.embedding, inputs.tokens), None
+        # As in transformers, Gemma scales its table and Granite whatever it is given.
+        if shape.embedding_scale != 1 and shape.post_norms:
+            ops.scale(stream, shape.embedding_scale)
+        if inputs.inserts:
+            ops.put(stream, *inputs.inserts)
+        if shape.embedding_scale != 1 and not shape.post_norms:
+            ops.scale(stream, shape.embedding_scale)
+        if inputs.adapters is not None:
+            adapters = ops.group(inputs.adapters, self._adapter_slots)
+        turns = self.rotations(inputs)
+        for layer in self._layers:
+            wanted = inputs.wanted if layer is self._layers[-1] else None
+            turn = turns[-1 if layer.windowed else 0]
+            stream, update = layer(stream, update, regions, turn, adapters, wanted)
+        return ops.rms_norm(stream, self._norm, shape.rms_norm_eps, add=update)
 
     def logits(self, states: Tensor) -> Tensor:
-        return self._ops.linear(states, self._head)
+        logits, shape = self._ops.linear(states, self._head), self.shape
+        if not self.scores and (shape.logit_scale != 1 or shape.logit_softcap):
+            self._ops.scale(logits, shape.logit_scale, shape.logit_softcap)
+        return logits
 
-
-def _scales(ops: Ops, checkpoint: Checkpoint, module: str, size: int) -> Tensor:
-    return checkpoint.take(f"{module}.weight", size).to(ops.device, torch.float32, copy=True)
+    def rotations(self, inputs: Inputs) -> list[Rotation]:
+        """With several axes, each token gets a row of its own in a table for this step."""
+        if inputs.places is None:
+            return [Rotation(table, inputs.batch) for table in self._tables]
+        table = self._ops.take_by_axis(self._tables[0], inputs.places, self._axes)
+        return [Rotation(table, replace(inputs.batch, positions=self._rows[: len(table)]))]

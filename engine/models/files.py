@@ -7,7 +7,7 @@ from typing import Any
 from engine.errors import EngineError
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "*.model"]
-_WEIGHTS = ["model*.safetensors"]
+_WEIGHTS = ["model*.safetensors", "adapter_model.safetensors"]
 
 
 def locate(name: str, weights: bool) -> Path:

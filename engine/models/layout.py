@@ -6,6 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+ROUTES = "experts"
+"""How the names begin of the regions that hold each token's experts."""
+
+_DISK_BLOCK = 4096
+
 
 @dataclass(frozen=True)
 class Region:
@@ -26,16 +31,20 @@ class PageLayout:
 
     @property
     def page_bytes(self) -> int:
-        return sum(region.size for region in self.regions)
+        """Whole blocks, which a disk can read in place, wherever that costs next to nothing."""
+        size = sum(region.size for region in self.regions)
+        spare = -size % _DISK_BLOCK
+        return size + spare if 64 * spare <= size else size
 
     def describe(self) -> str:
         """The layout as it enters page keys, so its form must not change."""
         return ";".join(f"{r.name} {r.dtype} {'x'.join(map(str, r.shape))}" for r in self.regions)
 
-    def views(self, pages: Tensor) -> list[Tensor]:
+    def views(self, pages: Tensor) -> dict[str, Tensor]:
         """Each region of all `pages`, which are [count, page_bytes] of uint8."""
-        parts = pages.split([region.size for region in self.regions], dim=1)
-        return [
-            part.view(region.dtype).unflatten(1, region.shape)
+        sizes = [region.size for region in self.regions]
+        parts = pages[:, : sum(sizes)].split(sizes, dim=1)
+        return {
+            region.name: part.view(region.dtype).unflatten(1, region.shape)
             for part, region in zip(parts, self.regions, strict=True)
-        ]
+        }

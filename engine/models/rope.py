@@ -1,41 +1,132 @@
 """Rotary position embeddings."""
 
 import math
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 import torch
+from msgspec import Meta
 from torch import Tensor
+
+Factor = Annotated[float, Meta(gt=0)]
+
+_OTHER_NAMES = {"su": "longrope", "mrope": "default"}
 
 
 class Rope(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    rope_theta: float
-    rope_type: Literal["default", "linear", "llama3"] = "default"
-    factor: float = 1.0
+    """Nothing here varies with a sequence's length, so a position's KV is always the same."""
+
+    rope_theta: Factor
+    rope_type: Literal["default", "linear", "llama3", "yarn", "longrope"] = "default"
+    factor: Factor = 1.0
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
     original_max_position_embeddings: int = 8192
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    attention_factor: float = 1.0
+    beta_fast: Factor = 32.0
+    beta_slow: Factor = 1.0
+    truncate: bool = True
+    divisors: tuple[Factor, ...] = ()
+    """longrope's short factors, or its long ones."""
+    mrope_section: tuple[int, ...] = ()
+    """How many frequencies follow an image's time, its rows and its columns."""
+
+    def width(self, head_size: int) -> int:
+        return int(head_size * self.partial_rotary_factor)
+
+    def check(self, head_size: int) -> None:
+        width = self.width(head_size)
+        if width % 8:
+            raise ValueError("partial_rotary_factor must leave a multiple of 8")
+        if self.rope_type == "longrope" and 2 * len(self.divisors) != width:
+            raise ValueError(f"short_factor and long_factor must each hold {width // 2} numbers")
+        if self.mrope_section and (len(self.mrope_section), 2 * sum(self.mrope_section)) != (
+            3,
+            width,
+        ):
+            raise ValueError(f"mrope_section must be three numbers that add up to {width // 2}")
 
     def table(self, positions: int, head_size: int) -> Tensor:
-        """[positions, head_size]: cosines, then sines."""
+        """[positions, width]: cosines, then sines."""
         # Angles are rounded to float32 as they were in training.
-        frequencies = 1.0 / self.rope_theta ** (torch.arange(0, head_size, 2).float() / head_size)
-        if self.rope_type == "linear":
-            frequencies /= self.factor
-        elif self.rope_type == "llama3":
-            turns = self.original_max_position_embeddings * frequencies / math.tau
-            kept = (turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)
-            frequencies = torch.lerp(frequencies / self.factor, frequencies, kept.clamp(0, 1))
+        frequencies = self._frequencies(self.width(head_size))
         angles = torch.outer(torch.arange(positions).float(), frequencies).double()
-        return torch.cat([angles.cos(), angles.sin()], dim=1).float()
+        return torch.cat([angles.cos(), angles.sin()], dim=1).float() * self.attention_factor
+
+    def axes(self) -> Tensor:
+        """The axis that each column of the table follows."""
+        return torch.arange(3).repeat_interleave(torch.tensor(self.mrope_section)).repeat(2).int()
+
+    def _frequencies(self, width: int) -> Tensor:
+        plain = 1.0 / self.rope_theta ** (torch.arange(0, width, 2).float() / width)
+        match self.rope_type:
+            case "linear":
+                return plain / self.factor
+            case "longrope":
+                return plain / torch.tensor(self.divisors)
+            case "llama3":
+                turns = self.original_max_position_embeddings * plain / math.tau
+                band = self.high_freq_factor - self.low_freq_factor
+                kept = (turns - self.low_freq_factor) / band
+            case "yarn":
+                first, last = (self._turning(n, width) for n in (self.beta_fast, self.beta_slow))
+                if self.truncate:
+                    first, last = math.floor(first), math.ceil(last)
+                first, last = max(first, 0), min(last, width - 1)
+                kept = 1 - (torch.arange(width // 2) - first) / (last - first or 0.001)
+            case _:
+                return plain
+        return torch.lerp(plain / self.factor, plain, kept.clamp(0, 1))
+
+    def _turning(self, turns: float, width: int) -> float:
+        """The index of the frequency that makes this many turns over the original context."""
+        period = self.original_max_position_embeddings / turns
+        return width / 2 * math.log(period / math.tau, self.rope_theta)
 
 
-def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
-    """The fields of `Rope`, from a config in the old spelling or the new."""
-    settings = {"rope_theta": config.get("rope_theta", 10000.0)}
-    settings |= config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if kind := settings.pop("type", None):
-        settings.setdefault("rope_type", kind)
-    if settings.pop("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
-        raise ValueError("partial_rotary_factor is not supported")
+def rope_settings(config: dict[str, Any], length: int | None) -> dict[str, Any]:
+    """The fields of `Rope`, from a config in the old spelling or the new.
+
+    `length` is the longest sequence that will be served. It settles a rope that varies with length.
+    """
+    settings = _spelled_out(config)
+    kind, context = settings["rope_type"], config["max_position_embeddings"]
+    if kind == "dynamic":  # it begins to differ only beyond the context
+        return {k: v for k, v in settings.items() if k in ("rope_theta", "partial_rotary_factor")}
+    if kind in ("llama3", "yarn", "longrope"):
+        original = settings.setdefault("original_max_position_embeddings", context)
+        factor = settings.setdefault("factor", context / original)
+    if kind == "yarn":
+        own, shared = settings.pop("mscale", 0), settings.pop("mscale_all_dim", 0)
+        own, shared = (own, shared) if own and shared else (1, 0)
+        settings.setdefault("attention_factor", _mscale(factor, own) / _mscale(factor, shared))
+    if kind == "longrope":
+        short, long = settings.pop("short_factor", ()), settings.pop("long_factor", ())
+        settings["divisors"] = long if (length or context) > original else short
+        settings.setdefault("attention_factor", math.sqrt(1 + math.log(max(factor, 1), original)))
     return settings
+
+
+def score_factor(config: dict[str, Any]) -> float:
+    """What DeepSeek's yarn multiplies all attention scores by."""
+    settings = _spelled_out(config)
+    return _mscale(settings.get("factor", 1), settings.get("mscale_all_dim", 0)) ** 2
+
+
+def _spelled_out(config: dict[str, Any]) -> dict[str, Any]:
+    settings = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+    for spelling in ("rope_parameters", "rope_scaling"):  # an override may use the older one
+        given = dict(config.get(spelling) or {})
+        if kind := given.pop("type", None):
+            given.setdefault("rope_type", kind)
+        settings |= given
+    kind = settings.get("rope_type", "default")
+    settings["rope_type"] = kind = _OTHER_NAMES.get(kind, kind)
+    if kind != "default" and (original := config.get("original_max_position_embeddings")):
+        settings["original_max_position_embeddings"] = original
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _mscale(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))

@@ -4,6 +4,8 @@ from engine import messages as m
 from engine.actors.mailbox import Address, Mailbox
 from engine.scheduler.scheduler import Scheduler
 
+_LOST = "the engine does not have the weights that this request needs: load them again"
+
 
 async def run_scheduler(
     scheduler: Scheduler,
@@ -11,15 +13,21 @@ async def run_scheduler(
     front: Address[m.Outputs],
     executor: Address[m.ToExecutor],
     tiers: Address[m.ToTiers],
+    weights: str,
 ) -> None:
     """Runs until the front has gone and the work in flight has ended."""
-    closed = False
+    closed, when_idle = False, list[m.Command]()
     while not (closed and scheduler.idle):
         for message in await inbox.receive():
             match message:
                 case m.StepResult():
                     if outputs := scheduler.commit(message):
                         front.send(m.Outputs(outputs))
+                case m.Submit(request) if not weights or message.recipe.weights not in (
+                    "",
+                    weights,
+                ):
+                    front.send(m.Outputs([m.Output(request, [], error=_LOST, unavailable=True)]))
                 case m.Submit():
                     scheduler.submit(message)
                     if message.recipe.steering:
@@ -35,18 +43,31 @@ async def run_scheduler(
                     scheduler.fetched(message)
                 case m.Stored(pages):
                     scheduler.cache.stored(pages)
+                case m.Lend(number, keys):
+                    tiers.send(m.Lent(number, scheduler.cache.lend(keys)))
+                case m.Source():
+                    tiers.send(message)
                 case m.GetStats(request):
                     tiers.send(m.GetStats(request, scheduler.stats()))
                 case m.Clear():
                     scheduler.clear()
                     tiers.send(message)
-                case m.Profile():
+                case m.Profile() | m.Command(order=m.LoadAdapter() | m.UnloadAdapter()):
                     executor.send(message)
+                case m.Command():
+                    when_idle.append(message)
+                case m.Rebased(root, weights):
+                    scheduler.cache.root = root
                 case m.Closed():
                     scheduler.abort_all()
+                    tiers.send(m.Closing())
                     closed = True
         while plan := scheduler.plan():
             executor.send(plan)
         if forgotten := scheduler.take_forgotten():
             executor.send(m.Forget(forgotten))
+        while when_idle and scheduler.idle:
+            if isinstance(when_idle[0].order, m.Sleep):
+                scheduler.clear()
+            executor.send(when_idle.pop(0))
     tiers.send(m.Closed())

@@ -1,15 +1,16 @@
 """Giving sequences their device pages: found, fetched from below, or fresh."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 
 from engine.actors.mailbox import Address
 from engine.messages import Fetch, Fetched, Prefetch, Reuse, Store, Submit, ToTiers
+from engine.scheduler.chain import Chain
 from engine.scheduler.history import History
 from engine.scheduler.sequence import Sequence
 from engine.scheduler.waiting import place_in_line
 from engine.scheduler.worth import Appraiser
-from tiers.keys import page_key, salted_key
 from tiers.pages import TIERS, Miss, PageRef, Tier
 from tiers.pool import PagePool
 
@@ -34,13 +35,14 @@ class PrefixCache:
         self.page_bytes = page_bytes
         self.pool = PagePool(capacities["device"], clock=clock)
         self.stores_in_flight = 0
-        self.reused_tokens: dict[str, int] = dict.fromkeys(TIERS, 0)
+        self.reused_tokens: dict[str, int] = dict.fromkeys([*TIERS, *capacities], 0)
         self.prompt_tokens = 0
         self.saved_seconds = 0.0
         self._priced_tokens = 0
-        self._root = root
+        self.root = root
         self._tiers = tiers
         self._has_lower_tiers = bool(capacities.get("host") or capacities.get("disk"))
+        self._has_lower_tiers |= "peer" in capacities
         self._has_disk = bool(capacities.get("disk"))
         self._clock = clock
         self._appraiser = Appraiser(capacities, page_size)
@@ -50,23 +52,14 @@ class PrefixCache:
 
     def open(self, submit: Submit) -> Sequence:
         recipe, tokens, now = submit.recipe, submit.prompt + submit.output, self._clock()
-        root = salted_key(self._root, recipe.cache_salt)
-        keys = self._extend_keys([], root, tokens, len(tokens) // self.page_size)
+        chain = Chain(self.root, recipe, self.page_size)
+        keys = chain.extend(tokens, len(tokens) // self.page_size)
         worth = self._appraiser.appraise(
             keys if recipe.cache_store else [], recipe.cache_retention, now
         )
         place = place_in_line(now, recipe.priority)
-        return Sequence(
-            submit.request,
-            recipe,
-            place,
-            len(submit.prompt),
-            tokens,
-            root,
-            keys,
-            worth,
-            recipe.cache_store,
-        )
+        length, shared = len(submit.prompt), recipe.cache_store
+        return Sequence(submit.request, recipe, place, length, tokens, chain, worth, shared)
 
     def is_blocked(self, sequence: Sequence) -> bool:
         return sequence.blocked_on in self._claims
@@ -125,7 +118,7 @@ class PrefixCache:
         full = min(written, len(sequence.tokens)) // self.page_size
         if full <= sequence.published or not sequence.shared:
             return
-        self._extend_keys(sequence.keys, sequence.root, sequence.tokens, full)
+        sequence.chain.extend(sequence.tokens, full)
         refs = [self._ref(sequence, index) for index in range(sequence.published, full)]
         for index, ref in enumerate(refs, sequence.published):
             rank = sequence.worth.rank("device", index)
@@ -139,6 +132,12 @@ class PrefixCache:
             self.pool.hold(ref.page for ref in refs)
             self.stores_in_flight += 1
             self._tiers.send(Store(refs))
+
+    def lend(self, keys: list[bytes]) -> list[int]:
+        """Hold the leading pages of `keys` for a peer's sake, until they are `stored`."""
+        self.pool.hold(pages := self._find(keys))
+        self.stores_in_flight += 1
+        return pages
 
     def stored(self, pages: list[int]) -> None:
         self.stores_in_flight -= 1
@@ -178,16 +177,7 @@ class PrefixCache:
     def _reusable_keys(self, sequence: Sequence) -> list[bytes]:
         """The last token is always computed, because its logits are needed."""
         count = 0 if sequence.scoring else (len(sequence.tokens) - 1) // self.page_size
-        return self._extend_keys(sequence.keys, sequence.root, sequence.tokens, count)[:count]
-
-    def _extend_keys(
-        self, keys: list[bytes], root: bytes, tokens: list[int], count: int
-    ) -> list[bytes]:
-        for start in range(len(keys) * self.page_size, count * self.page_size, self.page_size):
-            keys.append(
-                page_key(keys[-1] if keys else root, tokens[start : start + self.page_size])
-            )
-        return keys
+        return sequence.chain.extend(sequence.tokens, count)[:count]
 
     def _find(self, keys: list[bytes]) -> list[int]:
         pages = []
@@ -204,10 +194,13 @@ class PrefixCache:
             sequence.keys[index], page, *ranks, worth.hint(index), index < sequence.reused
         )
 
-    def _note_reuse(self, sequence: Sequence, fetched: list[Tier], miss: Miss | None) -> None:
+    def _note_reuse(
+        self, sequence: Sequence, fetched: list[Tier | None], miss: Miss | None
+    ) -> None:
         if sequence.reuse is not None:  # what it finds again after preemption is no saving
             return
-        by_tier: dict[str, int] = {tier: fetched.count(tier) * self.page_size for tier in TIERS}
+        counts = Counter[str | None](fetched)
+        by_tier = {tier: counts[tier] * self.page_size for tier in self.reused_tokens}
         by_tier["device"] = sequence.planned
         for tier, tokens in by_tier.items():
             self.reused_tokens[tier] += tokens

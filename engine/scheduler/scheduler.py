@@ -8,6 +8,7 @@ from operator import attrgetter
 from engine.messages import (
     STEPS_IN_FLIGHT,
     Chunk,
+    Extra,
     Fetched,
     Output,
     Stats,
@@ -22,10 +23,13 @@ from engine.scheduler.waiting import Waiting
 
 
 class Scheduler:
-    def __init__(self, cache: PrefixCache, max_sequences: int, max_tokens: int) -> None:
+    def __init__(
+        self, cache: PrefixCache, max_sequences: int, max_tokens: int, max_loras: int = 1
+    ) -> None:
         self.cache = cache
         self._max_sequences = max_sequences
         self._max_tokens = max_tokens
+        self._max_loras = max_loras
         self._waiting = Waiting()
         self._forgotten: list[int] = []
         self._newcomers: list[Sequence] = []
@@ -90,17 +94,18 @@ class Scheduler:
 
     def commit(self, result: StepResult) -> list[Output]:
         """Take in the result of the oldest step in flight."""
-        sampled, scored = iter(result.sampled), iter(result.scored)
+        sampled, scored = enumerate(result.sampled), iter(result.scored)
         outputs, computed = [], 0
         for sequence, chunk in self._steps.popleft():
             sequence.steps_in_flight -= 1
             computed += len(chunk.tokens)
             if chunk.targets:  # after a preemption, these replace what came before
                 sequence.prompt_logprobs[chunk.start :] = islice(scored, len(chunk.targets))
-            if chunk.samples:
-                token = next(sampled)
-                if not sequence.finished:
-                    outputs.append(self._advance(sequence, token, result.errors.get(chunk.request)))
+            row, token = next(sampled) if chunk.samples else (0, None)
+            if error := result.errors.get(chunk.request):
+                outputs += self._fail(sequence, error)
+            elif token and not sequence.finished:
+                outputs += self._advance(sequence, token, result.extras.get(row))
             self.cache.publish(sequence, chunk.start + len(chunk.tokens))
             self._retire_if_done(sequence)
         self.cache.observe_step(computed, result.seconds)
@@ -140,7 +145,7 @@ class Scheduler:
         """In line, passing over those whose prefix someone else is computing."""
         admitted = []
         for sequence in self._waiting:
-            if len(self._admitted) == self._max_sequences:
+            if len(self._admitted) == self._max_sequences or not self._has_slot_for(sequence):
                 break
             if sequence.preparing or self.cache.is_blocked(sequence):
                 continue
@@ -157,6 +162,12 @@ class Scheduler:
                 self.cache.prefetch(sequence)
         self._newcomers.clear()
 
+    def _has_slot_for(self, sequence: Sequence) -> bool:
+        if sequence.lora is None:
+            return True
+        loras = {other.lora for other in (sequence, *self._admitted.values())} - {None}
+        return len(loras) <= self._max_loras
+
     def _share_budget(self) -> list[tuple[Sequence, int]]:
         """Decoding goes first, then prompts by priority and shortest first.
 
@@ -172,7 +183,8 @@ class Scheduler:
             if count := min(sequence.owed, budget):
                 shares.append((sequence, count))
                 budget -= count
-        return sorted(shares, key=lambda share: share[1])
+        # Sorted by their pages, decodes with a common prefix lie side by side.
+        return sorted(shares, key=lambda share: (share[1], share[0].pages))
 
     def _preempt(self) -> None:
         """Its full pages stay published, so it resumes from whichever tier still has them."""
@@ -183,17 +195,19 @@ class Scheduler:
         self._waiting.add(victim)
         self._preemptions += 1
 
-    def _advance(self, sequence: Sequence, token: Logprob, error: str | None) -> Output:
+    def _advance(self, sequence: Sequence, token: Logprob, extra: Extra | None) -> list[Output]:
         scores, sequence.prompt_logprobs = sequence.prompt_logprobs, []
         if not all(math.isfinite(entry.logprob) for entry in (token, *scores)):
-            error, sequence.shared = "the model's logits are not finite", False
-        if error:
-            sequence.finished = True
-            return Output(sequence.request, [], error=error)
+            return self._fail(sequence, "the model's logits are not finite")
         finish = sequence.append(token.token_id)
         sequence.finished = finish is not None
         reuse = sequence.reuse if sequence.generated == 1 else None
-        return Output(sequence.request, [token], finish, reuse, scores)
+        return [Output(sequence.request, [token], finish, reuse, scores, extra=extra)]
+
+    def _fail(self, sequence: Sequence, error: str) -> list[Output]:
+        """What it has just written may be wrong, so none of that is published."""
+        told, sequence.finished, sequence.shared = sequence.finished, True, False
+        return [] if told else [Output(sequence.request, [], error=error)]
 
     def _retire_if_done(self, sequence: Sequence) -> None:
         if sequence.finished and not sequence.steps_in_flight and not sequence.fetching:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from engine.messages import PENDING, Chunk, Recipe, Reuse
 from engine.results import FinishReason, Logprob
+from engine.scheduler.chain import Chain
 from engine.scheduler.worth import Worth
 
 
@@ -16,9 +17,7 @@ class Sequence:
     prompt_length: int
     tokens: list[int]
     """The prompt, and the output that has been committed."""
-    root: bytes
-    keys: list[bytes]
-    """One for each full page of `tokens`, once it is needed."""
+    chain: Chain
     worth: Worth
     shared: bool
     """Whether the pages that it computes may be published."""
@@ -44,6 +43,15 @@ class Sequence:
     prompt_logprobs: list[Logprob] = field(default_factory=list)
 
     @property
+    def keys(self) -> list[bytes]:
+        return self.chain.keys
+
+    @property
+    def lora(self) -> int | None:
+        adapter = self.recipe.adapter
+        return adapter.number if adapter and not adapter.virtual_tokens else None
+
+    @property
     def scoring(self) -> bool:
         """Whether it needs the logits of all its prompt, which no page holds."""
         return self.recipe.prompt_logprobs is not None and not self.generated
@@ -64,8 +72,8 @@ class Sequence:
         samples = count == self.owed
         tokens = self.tokens[self.planned : self.planned + count] or [PENDING]
         targets = self.tokens[self.planned + 1 : self.planned + count + 1] if self.scoring else []
-        pages = self.pages.copy()
-        chunk = Chunk(self.request, self.planned, tokens, pages, self.recipe, samples, targets)
+        where = self.request, self.planned, tokens, self.pages.copy()
+        chunk = Chunk(*where, self.recipe, samples, targets, not self.generated + self.awaited)
         self.planned += count
         self.steps_in_flight += 1
         self.awaited += samples

@@ -4,6 +4,8 @@ import logging
 import time
 from dataclasses import dataclass, field
 
+import msgspec
+
 from engine import messages as m
 from engine.actors.mailbox import Address, Mailbox
 from engine.errors import EngineError, Overloaded, Unavailable
@@ -13,7 +15,7 @@ from engine.text.reply import Reply
 
 log = logging.getLogger("kvtier")
 
-Caller = Address[Delta | m.Question | EngineError]
+Caller = Address[Delta | m.Question | m.Pause | EngineError]
 
 _MAX_CRASHES = 2
 
@@ -26,6 +28,8 @@ class _Request:
     caller: Caller
     reply: Reply
     output: list[int] = field(default_factory=list)
+    begun: bool = False
+    """It is bound to a version of the weights, and is the core's to run."""
     crashes: int = 0
     waiting_since: float = field(default_factory=time.monotonic)
 
@@ -36,13 +40,16 @@ class TokenizerActor:
     def __init__(self, core: Address[m.ToCore], max_requests: int, max_tokens: int) -> None:
         self.latencies = Latencies()
         self._core = core
-        self._max_requests = max_requests
+        self.max_requests = max_requests
         self._max_tokens = max_tokens
         self._requests: dict[int, _Request] = {}
         self._questions: dict[int, Caller] = {}
         self._unanswered_tokens = 0
         self._restarting = False
         self._outage: str | None = None
+        self._serving: m.Resume | None = m.Resume("", "")  # None while paused
+        self._pausing: list[tuple[m.Pause, Caller]] = []
+        self.lost_weights = False
 
     def has_work(self) -> bool:
         return bool(self._requests or self._questions)
@@ -57,32 +64,62 @@ class TokenizerActor:
                             self._deliver(output, now)
                     case m.Call(m.Submit() as submit, caller, reply):
                         self._open(_Request(submit, caller, reply))
-                    case m.Call(m.GetStats() | m.Clear() | m.Profile() as question, caller):
+                    case m.Call(m.Pause() as pause, caller):
+                        self._serving = None
+                        self._pausing.append((pause, caller))
+                    case m.Call(question, caller) if isinstance(question, m.Question):
                         self._ask(question, caller)
+                    case m.Resume():
+                        self._serve(message)
                     case m.Abort(request):
                         self._abort(request)
                     case m.GetStats(request) | m.Clear(request) | m.Profile(request):
-                        if asker := self._questions.pop(request, None):
-                            asker.send(message)
+                        self._answer(request, message)
+                    case m.Command(request, holdings=holdings):
+                        self.lost_weights = holdings is not None and holdings.weights == ""
+                        self._answer(request, message)
                     case m.Closed():
                         self._suspend()
                     case m.Ready():
+                        self.lost_weights = not message.weights
                         self._resume()
                     case m.Failed(reason):
                         self._give_up(reason)
+            while self._pausing and not any(r.begun for r in self._requests.values()):
+                pause, caller = self._pausing.pop()
+                caller.send(pause)
 
     def _open(self, request: _Request) -> None:
         tokens = self._unanswered_tokens + len(request.submit.prompt)
         if self._outage:
             request.caller.send(Unavailable(self._outage))
-        elif len(self._requests) >= self._max_requests:
+        elif len(self._requests) >= self.max_requests:
             request.caller.send(Overloaded("too many requests are queued: try again shortly"))
         elif self._unanswered_tokens and tokens > self._max_tokens:
             request.caller.send(Overloaded("too many tokens are queued: try again shortly"))
         else:
             self._requests[request.submit.request], self._unanswered_tokens = request, tokens
-            if not self._restarting:
-                self._core.send(request.submit)
+            self._begin(request)
+
+    def _begin(self, request: _Request) -> None:
+        if not (serving := self._serving):
+            return
+        if serving.refusal:
+            self._close(request.submit.request).caller.send(Unavailable(serving.refusal))
+            return
+        request.begun = True
+        request.submit.recipe.weights, request.reply.version = serving.weights, serving.version
+        if not self._restarting:
+            self._core.send(request.submit)
+
+    def _serve(self, serving: m.Resume) -> None:
+        self._serving = serving
+        for request in [request for request in self._requests.values() if not request.begun]:
+            self._begin(request)
+
+    def _answer(self, number: int, answer: m.Question) -> None:
+        if asker := self._questions.pop(number, None):
+            asker.send(answer)
 
     def _ask(self, question: m.Question, caller: Caller) -> None:
         if self._restarting or self._outage:
@@ -96,7 +133,8 @@ class TokenizerActor:
         if request is None:  # it ended here while the core was a step ahead
             return
         if output.error:
-            self._close(output.request).caller.send(EngineError(output.error))
+            kind = Unavailable if output.unavailable else EngineError
+            self._close(output.request).caller.send(kind(output.error))
             return
         if not request.output:
             self._unanswered_tokens -= len(request.submit.prompt)
@@ -119,10 +157,8 @@ class TokenizerActor:
 
     def _abort(self, number: int) -> None:
         self._questions.pop(number, None)
-        if number in self._requests:
-            self._close(number)
-            if not self._restarting:
-                self._core.send(m.Abort(number))
+        if number in self._requests and self._close(number).begun and not self._restarting:
+            self._core.send(m.Abort(number))
 
     def _close(self, number: int) -> _Request:
         request = self._requests.pop(number)
@@ -134,17 +170,16 @@ class TokenizerActor:
         self._restarting = True
         self._drop_questions("the engine's core is restarting")
         for number, request in list(self._requests.items()):
-            request.crashes += 1
+            request.crashes += request.begun
             if request.crashes == _MAX_CRASHES:  # it may be the cause
                 error = Unavailable("the engine's core stopped twice during this request")
                 self._close(number).caller.send(error)
 
     def _resume(self) -> None:
         self._restarting, self._outage = False, None
-        for number, request in self._requests.items():
-            self._core.send(
-                m.Submit(number, request.submit.prompt, request.submit.recipe, request.output)
-            )
+        for request in self._requests.values():
+            if request.begun:
+                self._core.send(msgspec.structs.replace(request.submit, output=request.output))
 
     def _give_up(self, reason: str) -> None:
         self._outage = reason

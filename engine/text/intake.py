@@ -6,13 +6,15 @@ from typing import Any
 
 import msgspec
 
+from engine.adapters import Lease
 from engine.errors import InvalidRequest
-from engine.messages import Ready, Recipe, Steering
+from engine.messages import Adapter, Media, Ready, Recipe, Steering
 from engine.params import SamplingParams
-from engine.text.chat.template import ChatTemplate
+from engine.text.chat.template import ChatTemplate, Prepared
 from engine.text.codec import Codec
 from engine.text.defaults import Defaults
 from engine.text.detokenizer import Detokenizer
+from engine.text.embeddings import are_embeddings, as_media, read_embeddings
 from engine.text.job import Job
 from engine.text.prompts import Prompt, count_characters, tokenize, truncate
 from engine.validation import check_unicode, checked
@@ -20,25 +22,43 @@ from engine.validation import check_unicode, checked
 
 class Intake:
     def __init__(
-        self, codec: Codec, template: ChatTemplate | None, defaults: Defaults, core: Ready
+        self,
+        codec: Codec,
+        template: ChatTemplate | None,
+        defaults: Defaults,
+        core: Ready,
+        page_size: int = 16,
     ) -> None:
         self.template = template
         self.end_tokens = {t for t in defaults.end_tokens | codec.end_tokens if t < core.vocab_size}
         self._codec = codec
         self._sampling = defaults.sampling
         self._core = core
+        self._page_size = page_size
 
-    def prepare(self, prompt: Prompt, params: SamplingParams) -> Job:
+    def prepare(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        lease: Lease | None = None,
+        pooled: bool = False,
+    ) -> Job:
         """The job, complete but for its grammar."""
-        params = self._settle(params)
-        if params.truncate_prompt_tokens is None:
-            self._check_characters(count_characters(prompt))
-        whole, chat = tokenize(prompt, params, self._codec, self.template)
-        limit = min(self._core.max_model_len, self._core.device_cache_tokens)
-        tokens = truncate(whole, params, limit)
-        self._check_length(tokens, room=params.max_tokens != 0)
+        params, adapter = self._settle(params), lease.adapter if lease else None
+        self._check_model(params, pooled)
+        whole, chat, media = self._read(prompt, params)
+        virtual = adapter.virtual_tokens if adapter else 0
+        tokens = truncate(whole, params, self._core.longest - virtual)
+        if media:
+            _refuse(params, "images or embeddings", "token_healing", "prompt_logprobs")
+            if len(tokens) < len(whole):
+                _refuse(params, "images or embeddings", "truncate_prompt_tokens")
+        if adapter and virtual:
+            _refuse(params, "a prompt adapter", "prompt_logprobs")
+            media = _after_virtual_tokens(adapter, media)
+        self._check_length(len(tokens) and len(tokens) + virtual, room=params.max_tokens != 0)
         self.check_ids(whole, "prompt")  # after the length, as this holds the GIL for every token
-        room = limit - len(tokens)
+        room = self._core.longest - virtual - len(tokens)
 
         constrained = bool(chat.structured if chat else params.structured_outputs)
         if constrained:
@@ -58,9 +78,13 @@ class Intake:
             top_k=max(params.top_k or 0, 0),
             steering=_steering(params, first_tokens, constrained),
             cache_retention=list(params.cache_retention),
+            media=media,
+            adapter=adapter,
+            pooled=pooled,
+            routed_experts=params.return_routed_experts,
             **_fields(params, "seed temperature prompt_logprobs priority cache_salt cache_store"),
         )
-        return Job(tokens, params, recipe, chat, healed)
+        return Job(tokens, params, recipe, chat, healed, lease)
 
     def check_ids(self, tokens: Collection[int], param: str) -> None:
         size = self._core.vocab_size
@@ -68,6 +92,23 @@ class Intake:
             if not 0 <= token < size:
                 message = f"{param}: token id {token} is outside the vocabulary of {size}"
                 raise InvalidRequest(message, param)
+
+    def _read(
+        self, prompt: Prompt, params: SamplingParams
+    ) -> tuple[list[int], Prepared | None, list[Media]]:
+        if are_embeddings(prompt):
+            rows = read_embeddings(prompt, self._core.model.hidden_size)
+            return [0] * len(rows), None, as_media(rows, self._page_size)
+        if params.truncate_prompt_tokens is None:
+            self._check_characters(count_characters(prompt))
+        return *tokenize(prompt, params, self._codec, self.template), []
+
+    def _check_model(self, params: SamplingParams, pooled: bool) -> None:
+        model = self._core.model
+        if model.task != "generate" and not pooled:
+            raise InvalidRequest(f"this model can only {model.task}, not generate", "model")
+        if params.return_routed_experts and not model.has_experts:
+            raise InvalidRequest("this model has no experts", "return_routed_experts")
 
     def _settle(self, params: SamplingParams) -> SamplingParams:
         for name in ("stop", "cache_salt"):
@@ -95,14 +136,14 @@ class Intake:
                 "context_length_exceeded",
             )
 
-    def _check_length(self, tokens: list[int], room: bool) -> None:
-        if not tokens:
+    def _check_length(self, length: int, room: bool) -> None:
+        if not length:
             raise InvalidRequest("the prompt is empty", "prompt")
         context, pool = self._core.max_model_len, self._core.device_cache_tokens
         for limit, what in ((context, "the model's context"), (pool, "the device's page pool")):
-            if len(tokens) + room > limit:
+            if length + room > limit:
                 raise InvalidRequest(
-                    f"the prompt is too long: it has {len(tokens)} tokens, "
+                    f"the prompt is too long: it has {length} tokens, "
                     f"and {what} holds {limit}, the reply included",
                     "prompt",
                     "context_length_exceeded",
@@ -115,6 +156,15 @@ class Intake:
             return []
         completions = self._codec.tokens_starting_with(self._codec.token_bytes(tokens[-1]))
         return [token for token in completions if token < self._core.vocab_size]
+
+
+def _after_virtual_tokens(adapter: Adapter, media: list[Media]) -> list[Media]:
+    count = adapter.virtual_tokens
+    moved = (
+        msgspec.structs.replace(item, spans=[(start + count, n) for start, n in item.spans])
+        for item in media
+    )
+    return [Media("adapter", adapter.digest.encode(), [(0, count)]), *moved]
 
 
 def _steering(

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from engine.adapters import Lease
 from engine.messages import Recipe, Submit
 from engine.params import SamplingParams
 from engine.text.chat.template import Prepared
@@ -14,15 +15,22 @@ _STREAM_GAP = 0x9E3779B97F4A7C15  # large and odd, so that nearby seeds share no
 @dataclass(frozen=True)
 class Job:
     prompt: list[int]
-    """As the model will see it."""
+    """As the model will see it, after any virtual tokens."""
     params: SamplingParams
     """Checked, with the model's defaults and a seed filled in, and `stop` as a list."""
     recipe: Recipe
     chat: Prepared | None = None
     healed: list[int] | None = None
     """The prompt's last token, if it was taken back. The reply's first token repeats its text."""
+    lease: Lease | None = None
+
+    @property
+    def virtual_tokens(self) -> int:
+        """Those that a prompt adapter puts before the prompt."""
+        return self.recipe.adapter.virtual_tokens if self.recipe.adapter else 0
 
     def submit(self, request: int, choice: int) -> Submit:
         """Each choice draws from a random stream of its own."""
         seed = (self.recipe.seed + choice * _STREAM_GAP) % 2**64
-        return Submit(request, self.prompt, msgspec.structs.replace(self.recipe, seed=seed))
+        prompt = [0] * self.virtual_tokens + self.prompt
+        return Submit(request, prompt, msgspec.structs.replace(self.recipe, seed=seed))

@@ -11,7 +11,7 @@ from engine.text.chat.types import Chat
 from engine.text.codec import Codec
 from engine.validation import check_unicode
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Chat
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Chat | Sequence[Sequence[float]]
 
 
 def tokenize(
@@ -34,6 +34,13 @@ def tokenize(
         raise InvalidRequest("this model has no tokenizer: send token ids", "messages")
     chat = template.prepare(prompt, params.structured_outputs)
     return chat.tokens, chat
+
+
+def as_finished(prompt: Prompt) -> Prompt:
+    """A conversation that is to be judged as it stands, with no new turn opened."""
+    if isinstance(prompt, list) and prompt and all(isinstance(item, Mapping) for item in prompt):
+        return Chat(messages=[dict(item) for item in prompt], add_generation_prompt=False)
+    return prompt
 
 
 def count_characters(prompt: Prompt) -> int:

@@ -1,6 +1,6 @@
 """One choice's outputs, turned into deltas."""
 
-from engine.messages import Output, Reuse
+from engine.messages import Extra, Output, Reuse
 from engine.results import Delta, FinishReason, Logprob, Usage
 from engine.text.chat.types import Parsed
 from engine.text.codec import Codec
@@ -8,12 +8,15 @@ from engine.text.detokenizer import Detokenizer
 from engine.text.job import Job
 from engine.text.stops import StopFilter
 
+_NOTHING = Extra()
+
 
 class Reply:
     """Tokens become text, text ends at a stop string, and a chat's text is sorted into fields."""
 
     def __init__(self, codec: Codec, job: Job, index: int) -> None:
         self._params = params = job.params
+        self.version = ""
         self._index = index
         hidden = codec.special_tokens if params.skip_special_tokens else frozenset()
         if job.chat and job.chat.markers:
@@ -22,7 +25,7 @@ class Reply:
         self._stops = StopFilter(params.stop, params.include_stop_str_in_output)
         self._parser = job.chat.parser() if job.chat else None
         self._repeated = Detokenizer(codec, job.prompt).push(*job.healed) if job.healed else ""
-        self._prompt_tokens = len(job.prompt) + len(job.healed or ())
+        self._prompt_tokens = job.virtual_tokens + len(job.prompt) + len(job.healed or ())
         self._count = 0
         self._reuse = Reuse({}, None)
 
@@ -44,6 +47,7 @@ class Reply:
         if finish and self._params.max_tokens == 0:
             finish = "length"
         parsed, finish = self._parse(text, finish)
+        extra = output.extra or _NOTHING
         return Delta(
             index=self._index,
             text=parsed.content,
@@ -55,6 +59,9 @@ class Reply:
             finish_reason=finish,
             stop_reason=self._stops.stopped_at or (end.token_id if end else None),
             usage=self._usage() if finish else None,
+            weights_version=self.version,
+            routed_experts=extra.routed_experts,
+            pooled=extra.pooled,
         )
 
     def _filter(self, text: str) -> str:

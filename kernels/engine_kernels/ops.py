@@ -26,7 +26,7 @@ class Batch:
     """
 
     positions: Tensor
-    """[tokens]: each token's position in its sequence."""
+    """[tokens]: each token's row in the rope table, which is usually its position."""
     slots: Tensor
     """[tokens]: where each token's KV goes, as page * page_size + offset."""
     query_starts: Tensor
@@ -223,7 +223,8 @@ class Ops(ABC):
         """Rotate queries and keys, write keys and values to their slots, and return the queries.
 
         `rope` is float32 [positions, width], cosines then sines. It turns the first `width` of
-        each head, a multiple of 8 that may be 0. `qkv` may be overwritten.
+        each head, a multiple of 8 that may be 0. `qkv` may be overwritten. With a `kv_format`,
+        queries and keys then go through `reference.kv.spread`.
         """
 
     @abstractmethod

@@ -1,6 +1,7 @@
 """Flags, made from the typed configs."""
 
 import argparse
+import json
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -59,9 +60,18 @@ def _options(kind: inspect.Type) -> dict[str, Any]:
             return {"type": float, "metavar": "X"}
         case inspect.ListType():
             return {"nargs": "+"}
+        case inspect.DictType():
+            return {"type": _json, "metavar": "JSON"}
         case inspect.UnionType(types=(first, *_)):
             return _options(first)
     return {}
+
+
+def _json(text: str) -> object:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"this is not JSON: {error}") from None
 
 
 def settings_for(config: type[msgspec.Struct], arguments: argparse.Namespace) -> dict[str, Any]:

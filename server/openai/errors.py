@@ -5,13 +5,8 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from engine.errors import EngineError, InvalidRequest, Overloaded, Unavailable
+from engine.errors import EngineError, InvalidRequest, Overloaded, Unavailable, UnknownModel
 from server.wire import json_response
-
-
-class UnknownModel(InvalidRequest):
-    pass
-
 
 _STATUSES = ((UnknownModel, 404), (InvalidRequest, 400), (Overloaded, 429), (Unavailable, 503))
 

@@ -6,20 +6,33 @@ import time
 import uuid
 from collections.abc import AsyncGenerator
 
+import msgspec
+
+from engine.errors import InvalidRequest, UnknownModel
 from engine.front import Front
+from engine.params import SamplingParams
 from engine.results import likeliest_first
 from engine.text.job import Job
-from server.openai.errors import UnknownModel
 from server.openai.replies import ChatChoice, Choice, CompletionChoice, Json, usage
 from server.openai.requests import ChatRequest, Request
 
 _PLACEHOLDERS = (None, "tgi", "dummy")  # what TGI's clients send when they are given only a URL
 
 
-def check_model(asked: str | None, served: str) -> None:
+def adapter_for(front: Front, asked: str | None, served: str, param: str = "model") -> str | None:
+    """The adapter that a request's model names, or None for the base model."""
+    if asked != served and asked in front.adapters.names:
+        return asked
     if asked not in (served, *_PLACEHOLDERS):
         message = f"the model {asked!r} does not exist: this server has {served!r}"
-        raise UnknownModel(message, "model", "model_not_found")
+        raise UnknownModel(message, param, "model_not_found")
+    return None
+
+
+def with_adapter(params: SamplingParams, adapter: str | None) -> SamplingParams:
+    if adapter and params.adapter not in (None, adapter):
+        raise InvalidRequest("model and adapter name different adapters", "adapter")
+    return msgspec.structs.replace(params, adapter=adapter) if adapter else params
 
 
 class Exchange:
@@ -40,12 +53,14 @@ class Exchange:
     @classmethod
     async def prepare(cls, front: Front, model: str, request: Request) -> "Exchange":
         """Raises InvalidRequest before anything has run."""
-        check_model(request.model, model)
-        params = request.params()
+        params = with_adapter(request.params(), adapter_for(front, request.model, model))
         jobs = await asyncio.gather(
-            *(front.prepare(prompt, params) for prompt in request.prompts())
+            *(
+                front.prepare(prompt, params)
+                for prompt in request.prompts(front.core.model.hidden_size)
+            )
         )
-        return cls(front, model, request, jobs)
+        return cls(front, params.adapter or model, request, jobs)
 
     async def whole(self) -> Json:
         made, each = await self._front.generate(*self.jobs), self.jobs[0].params.n
@@ -55,13 +70,13 @@ class Exchange:
             kept = [delta for group in groups for delta in group[: self._request.n]]
         choices = [choice.write(delta) for choice, delta in zip(self._choices, kept, strict=True)]
         body = {"object": self._kind.whole_object, "choices": choices, "usage": usage(made, each)}
-        return self._head | body
+        return self._head | {"system_fingerprint": made[0].weights_version} | body
 
     async def chunks(self) -> AsyncGenerator[Json, None]:
         head, ends = self._head | {"object": self._kind.chunk_object}, {}
         async with contextlib.aclosing(self._front.stream(*self.jobs)) as deltas:
             async for delta in deltas:
-                ends[delta.index] = delta
+                ends[delta.index], head["system_fingerprint"] = delta, delta.weights_version
                 yield head | {"choices": [self._choices[delta.index].write(delta)]}
         if self._request.stream_options and self._request.stream_options.include_usage:
             total = usage([ends[index] for index in sorted(ends)], self._request.n)

@@ -36,6 +36,8 @@ class Choice(ABC):
         if self._request.return_token_ids:
             choice["token_ids"] = delta.token_ids
             choice["prompt_token_ids"] = self._job.prompt if self._first else None
+        if self._request.return_routed_experts:
+            choice["routed_experts"] = delta.routed_experts
         if self._request.prompt_logprobs is not None and self._first:
             choice["prompt_logprobs"] = [None, *map(self._by_id, delta.prompt_logprobs)]
         self._first = False

@@ -1,8 +1,9 @@
 """OpenAI's requests, and what they mean to the engine. A field not named here is refused."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import msgspec
+import numpy as np
 from msgspec import Meta
 
 from engine import Chat, InvalidRequest, SamplingParams, StructuredOutputs
@@ -69,7 +70,7 @@ class Request(SamplingParams, frozen=True, kw_only=True):
         """Whether more choices are made than returned."""
         return (self.best_of or self.n) > self.n
 
-    def prompts(self) -> list[Prompt]:
+    def prompts(self, hidden_size: int = 0) -> list[Prompt]:
         raise NotImplementedError
 
     def params(self) -> SamplingParams:
@@ -89,23 +90,41 @@ class Request(SamplingParams, frozen=True, kw_only=True):
         return SamplingParams(**fields)
 
 
+def each_prompt(
+    given: str | list[int | str | list[int]], param: str, each: int = 1
+) -> list[Prompt]:
+    """From one text, one list of token ids, or a list of either."""
+    if isinstance(given, str):
+        return [given]
+    tokens = [item for item in given if isinstance(item, int)]
+    if len(tokens) == len(given):
+        return [tokens]
+    if tokens:
+        raise InvalidRequest(f"{param}: a list holds token ids or prompts, not both", param)
+    if len(given) * each > MAX_CHOICES:
+        raise InvalidRequest(f"{param}: a request makes {MAX_CHOICES} choices at most", param)
+    return [item for item in given if not isinstance(item, int)]
+
+
 class CompletionRequest(Request, frozen=True, kw_only=True):
-    prompt: str | list[int | str | list[int]]
+    prompt: str | list[int | str | list[int]] = ""
+    prompt_embeds: bytes | list[list[float]] | None = None
+    """A row for each token, or all rows as little-endian float32 in base64."""
     max_tokens: Annotated[int, Meta(ge=0)] | None = 16
     echo: bool = False
     suffix: Literal[""] = ""
 
-    def prompts(self) -> list[Prompt]:
-        if isinstance(self.prompt, str):
-            return [self.prompt]
-        tokens = [item for item in self.prompt if isinstance(item, int)]
-        if len(tokens) == len(self.prompt):
-            return [tokens]
-        if tokens:
-            raise InvalidRequest("prompt: a list holds token ids or prompts, not both", "prompt")
-        if len(self.prompt) * (self.best_of or self.n) > MAX_CHOICES:
-            raise InvalidRequest(f"prompt: a request makes {MAX_CHOICES} choices at most", "prompt")
-        return [item for item in self.prompt if not isinstance(item, int)]
+    def prompts(self, hidden_size: int = 0) -> list[Prompt]:
+        if self.prompt_embeds is None:
+            return each_prompt(self.prompt, "prompt", self.best_of or self.n)
+        if self.prompt or self.echo:
+            raise InvalidRequest("prompt_embeds cannot go with prompt or echo", "prompt_embeds")
+        if isinstance(self.prompt_embeds, list):
+            return [self.prompt_embeds]
+        if len(self.prompt_embeds) % (4 * hidden_size) or self.prompt_embeds.startswith(b"PK\3\4"):
+            message = f"prompt_embeds must be rows of {hidden_size} float32, and not a saved tensor"
+            raise InvalidRequest(message, "prompt_embeds")
+        return [cast(Prompt, np.frombuffer(self.prompt_embeds, "<f4").reshape(-1, hidden_size))]
 
     def params(self) -> SamplingParams:
         if self.echo and self.logprobs is not None:
@@ -134,7 +153,7 @@ class ChatRequest(Request, frozen=True, kw_only=True):
             raise InvalidRequest("top_logprobs needs logprobs to be true", "top_logprobs")
         return self.top_logprobs if self.logprobs else None
 
-    def prompts(self) -> list[Prompt]:
+    def prompts(self, hidden_size: int = 0) -> list[Prompt]:
         fields = {name: getattr(self, name) for name in Chat.__struct_fields__}
         if effort := self.reasoning_effort:
             variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}

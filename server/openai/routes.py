@@ -7,7 +7,7 @@ from aiohttp import web
 
 from engine.front import Front
 from server.openai.errors import error_body, status_of
-from server.openai.exchange import Exchange, check_model
+from server.openai.exchange import Exchange, adapter_for
 from server.openai.requests import ChatRequest, CompletionRequest, Request
 from server.wire import EventStream, json_response, read_body
 
@@ -33,15 +33,17 @@ class OpenAI:
         return await self._answer(request, await read_body(request, CompletionRequest))
 
     async def models(self, request: web.Request) -> web.Response:
-        return json_response({"object": "list", "data": [self._card()]})
+        cards = [self._card(adapter) for adapter in (None, *self._front.adapters.names)]
+        return json_response({"object": "list", "data": cards})
 
     async def model(self, request: web.Request) -> web.Response:
-        check_model(request.match_info["name"], self._model)
-        return json_response(self._card())
+        name = request.match_info["name"]
+        return json_response(self._card(adapter_for(self._front, name, self._model)))
 
-    def _card(self) -> dict[str, object]:
+    def _card(self, adapter: str | None) -> dict[str, object]:
         return {
-            "id": self._model,
+            "id": adapter or self._model,
+            "parent": self._model if adapter else None,
             "object": "model",
             "created": self._created,
             "owned_by": "kvtier",

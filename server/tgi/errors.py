@@ -3,10 +3,11 @@
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from engine.errors import EngineError, InvalidRequest, Overloaded, Unavailable
+from engine.errors import EngineError, InvalidRequest, Overloaded, Unavailable, UnknownModel
 from server.wire import json_response
 
 _KINDS = (
+    (UnknownModel, 404, "validation"),
     (InvalidRequest, 422, "validation"),
     (Overloaded, 429, "overloaded"),
     (Unavailable, 503, "generation"),

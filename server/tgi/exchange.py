@@ -2,13 +2,16 @@
 
 import contextlib
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, MutableMapping
 
 from engine.front import Front
 from engine.results import Delta, join_choices, likeliest_first
 from engine.text.job import Job
+from server.openai.exchange import adapter_for, with_adapter
 from server.tgi.replies import Choice, Json
 from server.tgi.requests import Parameters
+
+_VERSION = "x-weights-version"
 
 
 class Exchange:
@@ -31,13 +34,16 @@ class Exchange:
     ) -> "Exchange":
         """Raises InvalidRequest before anything has run."""
         arrived = time.perf_counter()
-        settings.check(model, stream)
-        job = await front.prepare(inputs, settings.params(stream))
+        settings.check(stream)
+        adapter = adapter_for(front, settings.adapter_id, model, "adapter_id")
+        job = await front.prepare(inputs, with_adapter(settings.params(stream), adapter))
         return cls(front, job, settings, inputs, arrived)
 
-    async def events(self) -> AsyncGenerator[Json, None]:
+    async def events(self, headers: MutableMapping[str, str]) -> AsyncGenerator[Json, None]:
+        """`headers` go out with the first event."""
         async with contextlib.aclosing(self._front.stream(self._job)) as deltas:
             async for delta in deltas:
+                headers.setdefault(_VERSION, delta.weights_version)
                 for event in self._choices[0].events(delta):
                     yield event
 
@@ -76,6 +82,7 @@ class Exchange:
         self.headers |= {name: str(int(value * 1000)) for name, value in seconds.items()}
         self.headers |= {
             "x-compute-time": f"{seconds['x-total-time']:.6f}",
+            _VERSION: best.weights_version,
             "x-prompt-tokens": str(len(self._job.prompt)),
             "x-generated-tokens": str(generated),
             "x-cached-tokens": str(best.usage.cached_tokens if best.usage else 0),

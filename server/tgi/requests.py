@@ -82,11 +82,9 @@ class Parameters(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
         cuts = self.top_k > 0 or self.top_p != 1 or self.typical_p != 1
         return cuts or self.temperature not in (0, 1)
 
-    def check(self, model: str, stream: bool) -> None:
+    def check(self, stream: bool) -> None:
         if self.watermark:
             raise InvalidRequest("this server cannot watermark text", "watermark")
-        if self.adapter_id not in (None, model):
-            raise InvalidRequest("this server has no adapter of that name", "adapter_id")
         if self.seed is not None and self.seed >= 2**64:
             raise InvalidRequest("it must fit in 64 bits", "seed")
         if self.best_of > 1 and not self.samples:

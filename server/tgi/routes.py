@@ -10,7 +10,7 @@ from aiohttp.typedefs import Handler
 
 from engine.front import Front
 from engine.text.prompts import tokenize
-from server.openai.exchange import check_model
+from server.openai.exchange import adapter_for
 from server.openai.requests import MAX_CHOICES, ChatRequest
 from server.openai.routes import OpenAI
 from server.tgi.errors import describe, error_response, with_tgi_errors
@@ -64,7 +64,7 @@ class Tgi:
 
     async def chat_tokenize(self, request: web.Request) -> web.Response:
         body = convert_body(await read_json(request), ChatRequest)
-        check_model(body.model, self._model)
+        adapter_for(self._front, body.model, self._model)
         return json_response(await asyncio.to_thread(self._templated, body))
 
     async def ping(self, request: web.Request) -> web.Response:
@@ -73,14 +73,13 @@ class Tgi:
         return json_response({"error": "unhealthy", "error_type": "healthcheck"}, 503)
 
     async def info(self, request: web.Request) -> web.Response:
-        core = self._front.core
-        context = min(core.max_model_len, core.device_cache_tokens)
+        context = self._front.core.longest
         return json_response(
             {
                 "model_id": self._model,
                 "model_sha": None,
                 "model_pipeline_tag": "text-generation",
-                "max_concurrent_requests": core.max_num_seqs + self._front.config.max_queued,
+                "max_concurrent_requests": self._front.max_requests,
                 "max_best_of": MAX_BEST_OF,
                 "max_stop_sequences": MAX_STOPS,
                 "max_input_tokens": context - 1,
@@ -127,7 +126,7 @@ async def _stream(request: web.Request, exchange: Exchange) -> web.StreamRespons
     events = EventStream(request)
     response = _with_headers(events.response, exchange)
     with contextlib.suppress(ConnectionResetError):
-        await events.relay(exchange.events(), lambda error: describe(error)[1])
+        await events.relay(exchange.events(response.headers), lambda error: describe(error)[1])
     return response
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engine_kernels.ops import Batch, Groups, Ops, Routing, Sampling
-from engine_kernels.reference.kv import decode, encode
+from engine_kernels.reference.kv import decode, encode, spread
 from engine_kernels.weights import Matrix, Weight, widen
 
 
@@ -105,9 +105,11 @@ class ReferenceOps(Ops):
         kv_heads = kv.shape[1]
         heads = qkv.unflatten(1, (-1, self.head_size(kv)))
         rotated = _rotate(heads[:, :-kv_heads], rope[batch.positions])
+        if self.kv_format:
+            rotated = spread(rotated)
         fresh = torch.stack([rotated[:, -kv_heads:], heads[:, -kv_heads:]], dim=2)
         _store(kv.movedim(3, 1), batch, encode(fresh, self.kv_format) if self.kv_format else fresh)
-        return rotated[:, :-kv_heads].flatten(1)
+        return rotated[:, :-kv_heads].flatten(1).to(qkv.dtype)
 
     def attention(
         self,
@@ -189,7 +191,11 @@ def _sequences(pages: Tensor, batch: Batch) -> Iterator[tuple[slice, Tensor, Ten
                 torch.arange(length, device=pages.device),
             )
             numbers = batch.pages[batch.page_starts[index] + seen // page_size]
-            yield rows, pages[numbers, seen % page_size], batch.positions[rows, None] - seen
+            yield (
+                rows,
+                pages[numbers, seen % page_size],
+                seen[rows.start - rows.stop :, None] - seen,
+            )
 
 
 def _keep_largest(weights: Tensor, top_k: int, top_p: float) -> Tensor:

@@ -49,6 +49,7 @@ class ResponseBuilder:
         opening = [self._lifecycle(name, "in_progress") for name in ("created", "in_progress")]
         async with contextlib.aclosing(self._front.stream(self._job)) as deltas:
             async for delta in deltas:
+                self._head["system_fingerprint"] = delta.weights_version
                 for event in itertools.chain(opening, self._advance(delta)):
                     yield self._numbered(event)
                 opening = []

@@ -7,7 +7,7 @@ from aiohttp import web
 from engine import InvalidRequest
 from engine.front import Front
 from engine.text.job import Job
-from server.openai.exchange import check_model
+from server.openai.exchange import adapter_for, with_adapter
 from server.openai.responses.builder import ResponseBuilder
 from server.openai.responses.requests import ResponseRequest, read_request
 from server.wire import EventStream, decode_json, json_response
@@ -23,8 +23,8 @@ class Responses:
 
     async def create(self, request: web.Request) -> web.StreamResponse:
         body = read_request(decode_json(await request.read()))
-        check_model(body.model, self._model)
-        builder = ResponseBuilder(self._front, self._model, body, await self._prepare(body))
+        job = await self._prepare(body)
+        builder = ResponseBuilder(self._front, job.params.adapter or self._model, body, job)
         if not body.stream:
             return json_response(await builder.whole())
         events = EventStream(request, named=True)
@@ -33,8 +33,8 @@ class Responses:
         return events.response
 
     async def _prepare(self, body: ResponseRequest) -> Job:
-        core = self._front.core
-        chat, params = body.chat(), body.params(min(core.max_model_len, core.device_cache_tokens))
+        adapter = adapter_for(self._front, body.model, self._model)
+        chat, params = body.chat(), with_adapter(body.params(self._front.core.longest), adapter)
         try:
             return await self._front.prepare(chat, params)
         except InvalidRequest as error:

@@ -1,0 +1,71 @@
+"""Embeddings that stand in for tokens: of images, of prompt adapters, and a caller's own."""
+
+import logging
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.executor.device import Device
+from engine.executor.edits import upload
+from engine.messages import Chunk, Media
+from engine.models.adapters.bank import Bank
+from engine.models.opening import Tower
+
+log = logging.getLogger("kvtier")
+
+
+def has_inserts(chunk: Chunk) -> bool:
+    return bool(chunk.recipe.media) and chunk.start < chunk.recipe.media[-1].end
+
+
+class Inserts:
+    """Only tokens that are computed need theirs, so an image in cached pages is never looked at."""
+
+    def __init__(self, device: Device, hidden_size: int, bank: Bank, tower: Tower | None) -> None:
+        self.tower = tower
+        self._device, self._hidden_size, self._bank = device, hidden_size, bank
+
+    def gather(self, chunks: list[Chunk], errors: dict[int, str]) -> tuple[Tensor, Tensor] | None:
+        """The step's rows and their embeddings. A request that fails is named in `errors`."""
+        found: list[tuple[np.ndarray, Tensor]] = []
+        first_row = 0
+        for chunk in chunks:
+            adapter = chunk.recipe.adapter
+            if adapter and adapter.number not in self._bank.adapters:
+                errors[chunk.request] = "the adapter could not be read again after a restart"
+            elif has_inserts(chunk):
+                try:
+                    found += self._within(chunk, first_row)
+                except Exception as error:  # a tower is someone else's code, and may raise anything
+                    log.exception("A prompt could not be embedded")
+                    errors[chunk.request] = f"the prompt could not be embedded: {error}"
+            first_row += len(chunk.tokens)
+        if not found:
+            return None
+        rows, values = zip(*found, strict=True)
+        return upload(self._device, np.concatenate(rows)), torch.cat(values)
+
+    def _within(self, chunk: Chunk, first_row: int) -> list[tuple[np.ndarray, Tensor]]:
+        found, ops, end = [], self._device.ops, chunk.start + len(chunk.tokens)
+        for media in chunk.recipe.media:
+            if media.end <= chunk.start or end <= media.spans[0][0]:
+                continue
+            positions = np.concatenate(
+                [np.arange(s, s + n, dtype=np.int32) for s, n in media.spans]
+            )
+            first, last = positions.searchsorted([chunk.start, end]).tolist()
+            embeddings = self._embed(media, chunk)
+            if embeddings.shape != (len(positions), self._hidden_size):
+                raise ValueError(f"{tuple(embeddings.shape)} values for {len(positions)} tokens")
+            values = embeddings[first:last].to(ops.device, ops.activation_dtype)
+            found.append((positions[first:last] + (first_row - chunk.start), values))
+        return found
+
+    def _embed(self, media: Media, chunk: Chunk) -> Tensor:
+        if media.kind == "image" and self.tower:
+            return self.tower.embed(media)
+        if media.kind == "adapter" and chunk.recipe.adapter:
+            return self._bank.prompt_of(chunk.recipe.adapter)
+        values = torch.frombuffer(bytearray(media.data), dtype=torch.float32)
+        return values.view(-1, self._hidden_size)

@@ -1,0 +1,139 @@
+"""Carrying out commands: adapters come and go, weights change, and the device sleeps."""
+
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+
+from engine import messages as m
+from engine.errors import EngineError
+from engine.executor.device import Device
+from engine.executor.inserts import Inserts
+from engine.executor.runner import Runner
+from engine.models.adapters.bank import Bank
+from engine.models.broadcast import receive
+from engine.models.checkpoint import Safetensors, read_tensor
+from engine.models.updates import LiveWeights
+from tiers.keys import root_key
+
+log = logging.getLogger("kvtier")
+
+
+class Steward:
+    """Its calls block, and no step may be in flight. `identity` is all in a root but weights."""
+
+    def __init__(
+        self,
+        device: Device,
+        runner: Runner,
+        weights: LiveWeights,
+        bank: Bank,
+        inserts: Inserts,
+        identity: dict[str, str],
+        graphs: bool,
+    ) -> None:
+        self._device, self._runner, self._bank, self._inserts = device, runner, bank, inserts
+        self._weights, self._identity, self._graphs = weights, identity, graphs
+        self._sources: list[Path] | None = None
+        self._asleep = False
+        self.place = 0, 1
+        """Its index among the receivers of a broadcast, and their number."""
+
+    @property
+    def weights(self) -> str:
+        """The digest of those that can be served now, if any can."""
+        return "" if self._asleep else self._weights.digest
+
+    @property
+    def root(self) -> bytes:
+        return root_key(self._identity | {"weights": self._weights.digest})
+
+    def holdings(self) -> m.Holdings:
+        digest = None if self._sources is None else self._weights.digest
+        sources = [str(path) for path in self._sources or ()]
+        return m.Holdings(dict(self._bank.adapters), digest, sources, self._asleep)
+
+    def obey(self, order: m.Order) -> None:
+        try:
+            self._obey(order)
+        except (MemoryError, torch.OutOfMemoryError) as error:
+            raise EngineError(f"there is not enough memory: {error}".partition("\n")[0]) from None
+
+    def restore(self, holdings: m.Holdings) -> None:
+        """After a restart. What cannot be had again as it was is left out, never replaced."""
+        for adapter in holdings.adapters.values():
+            self._attempt("An adapter", self.obey, m.LoadAdapter(adapter))
+        if holdings.weights is not None:
+            self._sources = []
+            if holdings.sources:
+                self._attempt("An update", self._load, *map(Path, holdings.sources))
+            if self._weights.digest != holdings.weights:
+                log.error(
+                    "The latest weights are in no file. Nothing is served until they are sent."
+                )
+                self._weights.disown()
+        if holdings.asleep:
+            self.obey(m.Sleep())
+
+    def _obey(self, order: m.Order) -> None:
+        match order:
+            case m.LoadAdapter(adapter):
+                moved: list[bool] = []
+                self._compute(lambda: moved.append(self._bank.load(adapter)))
+                if moved[0] and not self._asleep:
+                    self._capture()
+            case m.UnloadAdapter(number):
+                self._bank.unload(number)
+            case m.LoadWeights(source):
+                self._load(Path(source))
+            case m.ReceiveWeights(broadcast):
+                self._update(receive(broadcast, *self.place, self._device.ops.device), {})
+            case m.Sleep() if not self._asleep:
+                self._runner.drop_graphs()
+                self._asleep = True
+                self._compute(self._sleep)
+            case m.Wake() if self._asleep:
+                self._compute(self._wake)
+                self._capture()
+                self._asleep = False
+
+    def _load(self, *sources: Path) -> None:
+        files = Safetensors(*sources).files
+        self._update({name: read_tensor(path, name) for name, path in files.items()}, files)
+
+    def _update(self, tensors: Mapping[str, torch.Tensor], files: Mapping[str, Path]) -> None:
+        before = self._weights.digest
+        try:
+            self._compute(lambda: self._weights.update(tensors, files))
+            sources = [path for path in self._sources or () if path not in files.values()]
+            self._sources = [*sources, *dict.fromkeys(files.values())]
+        finally:
+            if self._weights.digest != before or self._sources is not None:
+                needed = self._weights.files
+                self._sources = [path for path in self._sources or () if path in needed]
+            if self._inserts.tower:
+                self._inserts.tower.forget()
+
+    def _sleep(self) -> None:
+        for tensor in self._weights.tensors:
+            tensor.data = tensor.data.cpu()
+        self._device.release(self._runner.pages)
+
+    def _wake(self) -> None:
+        self._device.reclaim(self._runner.pages)
+        for tensor in self._weights.tensors:
+            tensor.data = tensor.data.to(self._device.ops.device)
+
+    def _capture(self) -> None:
+        if self._graphs:
+            self._runner.capture_graphs()
+
+    def _compute(self, work: Callable[[], None]) -> None:
+        self._runner.compute(work).result()
+
+    def _attempt(self, what: str, work: Callable[..., None], *arguments: object) -> None:
+        try:
+            work(*arguments)
+        except EngineError as error:
+            log.error("%s could not be loaded again: %s", what, error)

@@ -1,0 +1,68 @@
+"""A projection, and what adapters add to it."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.models.loader import Loader, Source
+from engine_kernels.ops import Groups, Ops
+from engine_kernels.weights import Matrix, take_rows
+
+
+class Update(NamedTuple):
+    """The second factors of one module's adapters, and the columns that they read and write."""
+
+    up: Matrix
+    ranks: slice
+    outputs: slice
+
+
+class LowRank(NamedTuple):
+    """Stacks with a weight for each adapter slot. `down` serves all the updates."""
+
+    down: Matrix
+    updates: dict[str, Update]
+
+    def add(self, ops: Ops, x: Tensor, y: Tensor, groups: Groups) -> None:
+        narrow = ops.grouped_linear(ops.take(x, groups.sources), self.down, groups)
+        for up, ranks, outputs in self.updates.values():
+            ops.mix(ops.grouped_linear(narrow[:, ranks], up, groups), groups, None, y[:, outputs])
+
+
+class Linear:
+    """Modules of the same input, joined so that one product serves them all.
+
+    `order` rearranges the outputs, each within its own module.
+    """
+
+    def __init__(
+        self,
+        loader: Loader,
+        inputs: int,
+        outputs: Mapping[str, int],
+        bias: bool = False,
+        order: Tensor | None = None,
+    ) -> None:
+        self.inputs = inputs
+        self.outputs = outputs
+        self.order = slice(None) if order is None else order
+        self.low_rank: LowRank | None = None
+        self._ops = loader.ops
+        self._weight = loader.hold(self._read_weight)
+        self._bias = loader.hold(self._read_bias) if bias else None
+        loader.linears.append(self)
+
+    def __call__(self, x: Tensor, adapters: Groups | None) -> Tensor:
+        y = self._ops.linear(x, self._weight, self._bias)
+        if adapters and self.low_rank:
+            self.low_rank.add(self._ops, x, y, adapters)
+        return y
+
+    def _read_weight(self, source: Source) -> Matrix:
+        return self._ops.pack(take_rows(source.joined(self.outputs, self.inputs), self.order))
+
+    def _read_bias(self, source: Source) -> Tensor:
+        parts = [source.checkpoint.take(f"{name}.bias", n) for name, n in self.outputs.items()]
+        return torch.cat(parts)[self.order].to(self._ops.device, self._ops.activation_dtype)

@@ -1,0 +1,50 @@
+"""What the executor needs of a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from engine.models.layout import PageLayout
+from engine_kernels.ops import Batch
+
+Regions = Mapping[str, Tensor]
+"""Each region of all the device's pages, by name."""
+
+
+@dataclass(frozen=True, slots=True)
+class Inputs:
+    tokens: Tensor
+    batch: Batch
+    wanted: Tensor
+    """The rows whose final state is needed."""
+    places: Tensor | None = None
+    """[tokens, 3]: positions by axis, for a model that is `multi_axis`."""
+    adapters: Tensor | None = None
+    """[tokens, 1]: each token's adapter slot, or -1."""
+    inserts: tuple[Tensor, Tensor] | None = None
+    """Rows, and the embeddings that stand in for their tokens'."""
+
+
+class Model(ABC):
+    vocab_size: int
+    hidden_size: int
+    identity: dict[str, str]
+    """All that changes its KV, apart from weights, kernels and layout."""
+    multi_axis = False
+    scores = False
+    """Its head gives scores of labels, and not logits of tokens."""
+    capturable = True
+    """It computes through `Ops` alone, so its steps can be deferred and captured."""
+
+    @abstractmethod
+    def layout(self, page_size: int) -> PageLayout: ...
+
+    @abstractmethod
+    def forward(self, inputs: Inputs, regions: Regions) -> Tensor:
+        """Write the KV of all tokens, and return the final state of the wanted rows."""
+
+    @abstractmethod
+    def logits(self, states: Tensor) -> Tensor:
+        """What the head makes of final states."""
