@@ -1,0 +1,83 @@
+"""A tiny random checkpoint of each native family, with its particulars turned on."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.support.models import BOS, EOS, VOCABULARY, byte_tokenizer
+
+COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.15,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": EOS,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "logits_scaling": 2.0}
+GRANITE |= {"attention_multiplier": 0.1, "tie_word_embeddings": True}
+GEMMA = {"head_dim": 32, "sliding_window": 19, "query_pre_attn_scalar": 24}
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": {"sliding_window": 19},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 19, "max_window_layers": 1},
+    "qwen3": {"head_dim": 32, "rope_parameters": YARN | {"rope_theta": 100.0}},
+    "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": GEMMA
+    | {
+        "sliding_window_pattern": 2,
+        "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        },
+    },
+    "phi3": {"partial_rotary_factor": 0.5, "sliding_window": 19},
+    "granite": GRANITE,
+    "mixtral": {"num_local_experts": 4},
+    "granitemoe": GRANITE | {"num_local_experts": 6, "num_experts_per_tok": 3},
+    "qwen3_moe": {
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "mlp_only_layers": [1],
+    },
+    "deepseek_v3": {
+        "num_key_value_heads": 4,
+        "n_routed_experts": 8,
+        "n_group": 4,
+        "topk_group": 2,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32,
+        "first_k_dense_replace": 1,
+        "q_lora_rank": 48,
+        "kv_lora_rank": 32,
+        "qk_nope_head_dim": 32,
+        "qk_rope_head_dim": 16,
+        "v_head_dim": 16,
+        "rope_parameters": YARN | {"rope_theta": 100.0, "mscale": 1.0, "mscale_all_dim": 0.7},
+    },
+}
+
+
+def make_model(family, kind=AutoModelForCausalLM, seed=0, **changes):
+    """In float32, with no bias or norm left at a value that would hide it."""
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(family, **COMMON | FAMILIES[family] | changes)
+    model = kind.from_config(config, attn_implementation="eager").eval()
+    for name, tensor in model.state_dict().items():
+        if "norm" in name:
+            tensor.uniform_(0.5, 1.5)
+        elif "bias" in name:
+            tensor.normal_(0, 0.15)
+    return model
+
+
+def save(model, folder):
+    model.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
