@@ -9,6 +9,8 @@ import pytest
 import torch
 
 from engine_kernels.cpu import CpuOps
+from engine_kernels.weights import Quantized, widen
+from tests.support.weights import some_quantized
 
 CPU = torch.device("cpu")
 
@@ -22,6 +24,31 @@ def test_a_rows_product_has_the_same_bits_in_any_batch_on_any_threads(dtype):
     whole = many.linear(x, packed)
     for rows in range(1, 15):
         assert torch.equal(one.linear(x[rows : 2 * rows], packed), whole[rows : 2 * rows])
+
+
+@pytest.mark.parametrize("format", ["int8", "int4", "fp8"])
+def test_so_has_its_product_with_a_quantized_weight(format):
+    torch.manual_seed(0)
+    x, weight = torch.randn(900, 160), some_quantized(format, 330, 160, 64, zeros=format != "fp8")
+    one, many = CpuOps(CPU, torch.bfloat16, threads=1), CpuOps(CPU, torch.bfloat16, threads=5)
+    packed = one.pack(weight)
+    whole = many.linear(x, packed)
+    for rows in range(1, 10):
+        assert torch.equal(one.linear(x[rows : 2 * rows], packed), whole[rows : 2 * rows])
+    groups = many.group(torch.ones(900, 1, dtype=torch.int32), 2)
+    assert torch.equal(many.grouped_linear(x, many.stack([weight] * 2), groups), whole)
+
+
+def test_integer_products_bear_extremes_outliers_and_nan():
+    torch.manual_seed(0)
+    codes = torch.randint(-128, 128, (3, 1024), dtype=torch.int8)
+    codes[0], codes[1], codes[2, 0] = 127, -128, 0
+    weight, x = Quantized("int8", codes, torch.full((3, 1), 2.0**-12), 1024), torch.randn(6, 1024)
+    x[0], x[1], x[2], x[3, 0], x[4, 7], x[5, 7] = 1, -1, 0, 100, torch.nan, torch.inf
+    ops = CpuOps(CPU, torch.bfloat16)
+    y = ops.linear(x, ops.pack(weight))
+    torch.testing.assert_close(y[:4], x[:4] @ widen(weight).T, atol=3e-3, rtol=1e-5)
+    assert y[4:].isnan().all()
 
 
 def test_a_rows_product_has_the_same_bits_in_any_group():

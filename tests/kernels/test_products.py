@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from engine_kernels.ops import Groups
-from tests.kernels.operands import REFERENCE, activations, assert_close, strided
+from engine_kernels.weights import widen
+from tests.kernels.operands import REFERENCE, activations, assert_close, staged, strided
+from tests.support.weights import some_quantized
 
 
 def some_weight(ops, outputs, inputs):
@@ -60,3 +62,69 @@ def test_head_linear(ops, rows, heads, outputs, inputs):
     x = activations(ops, rows, heads * inputs)
     expected = REFERENCE.head_linear(x.float(), REFERENCE.stack(weights)).to(x.dtype)
     assert_close(ops.head_linear(strided(x, ops.device), ops.stack(weights)), expected)
+
+
+# Quantized weights
+
+KINDS = {
+    "int8": ("int8", {}),
+    "int8-groups-zeros": ("int8", {"group": 288, "zeros": True}),
+    "int4": ("int4", {"group": 32}),
+    "int4-zeros-order": ("int4", {"group": 128, "zeros": True, "order": True}),
+    "fp8": ("fp8", {}),
+    "fp8-blocks": ("fp8", {"group": 128}),
+}
+INPUTS = 336  # the last group is short
+
+
+def of_kind(kind, outputs):
+    format, how = KINDS[kind]
+    return some_quantized(format, outputs, INPUTS, **how)
+
+
+def assert_near(ops, actual, expected):
+    """A backend may round the activations."""
+    precision = torch.bfloat16 if ops.activation_dtype == torch.bfloat16 else torch.float16
+    assert_close(actual, expected.to(ops.activation_dtype), precision)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("rows", "outputs"), [(1, 136), (19, 40)])
+def test_linear_on_a_quantized_weight(ops, kind, rows, outputs):
+    weight, x = of_kind(kind, outputs), activations(ops, rows, INPUTS)
+    bias = activations(ops, 1, outputs)[0]
+    packed = ops.pack(weight)
+    assert packed.format == weight.format
+    y = ops.linear(strided(x, ops.device), packed, bias.to(ops.device))
+    assert_near(ops, y, REFERENCE.linear(x.float(), REFERENCE.pack(weight), bias.float()))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_grouped_linear_on_quantized_weights(ops, kind):
+    sizes = [1, 0, 6, 2]
+    weights, x = [of_kind(kind, 40) for _ in sizes], activations(ops, 11, INPUTS)
+    x[9:] = torch.nan
+    expected = REFERENCE.grouped_linear(
+        x.float(), REFERENCE.stack(weights), groups_of(sizes, 2, "cpu")
+    )
+    y = ops.grouped_linear(
+        strided(x, ops.device), ops.stack(weights), groups_of(sizes, 2, ops.device)
+    )
+    assert_near(ops, y[:9], expected[:9])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_embed_reads_a_quantized_table(ops, kind):
+    weight, tokens = of_kind(kind, 131), [130, 0, 17, 17, 64]
+    rows = ops.embed(ops.pack(weight), staged(tokens, torch.int32, ops.device, 1))
+    # Scaled, so that the tolerance is small beside the numbers.
+    assert_close(rows * 16, widen(weight)[tokens].to(ops.activation_dtype) * 16)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_matrix_becomes_another_by_copying_its_tensors(ops, kind):
+    old, new = ops.pack(of_kind(kind, 16)), ops.pack(of_kind(kind, 16))
+    for target, source in zip(old.tensors, new.tensors, strict=True):
+        target.copy_(source)
+    x = activations(ops, 1, INPUTS).to(ops.device)
+    assert torch.equal(ops.linear(x, old), ops.linear(x, new))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from engine_kernels.cpu.compiler import Pointer
+from engine_kernels.cpu.quantized import WHOLE
 from engine_kernels.cpu.team import Team, encode
 from engine_kernels.cpu.vectors import (
     LANES,
@@ -23,7 +24,6 @@ from engine_kernels.cpu.vectors import (
     total,
 )
 
-_WHOLE = 1.5 * 2**23  # adding this to a float32 rounds it to an integer
 _MOST_IMPORTANCE = 64.0
 _REACHES = 6.625 + torch.arange(LANES) * 0.1875
 """How many steps from zero a group's largest weight may lie: a candidate for each lane."""
@@ -88,7 +88,7 @@ def _search(
         inverse = load(reaches) * sign / max(high, low, 1e-30)
         cross = squares = splat(0.0)
         for k in range(start, stop):
-            negated = maximum(_WHOLE - maximum(fma(row[k], inverse, _WHOLE), _WHOLE - 8), -7.0)
+            negated = maximum(WHOLE - maximum(fma(row[k], inverse, WHOLE), WHOLE - 8), -7.0)
             weighted = negated * importance[k]
             cross, squares = fma(weighted, row[k], cross), fma(weighted, negated, squares)
         fit = cross / maximum(squares, 1.0)

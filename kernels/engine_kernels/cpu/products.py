@@ -1,4 +1,7 @@
-"""Launching matrix products."""
+"""Packing weights, and launching matrix products.
+
+A quantized matrix's extras are its scales and zeros, as [panels, groups, PANEL], and its order.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,35 +10,61 @@ from math import prod
 import torch
 from torch import Tensor
 
-from engine_kernels.cpu import linear, rowwise
+from engine_kernels.cpu import linear, quantized, rowwise
+from engine_kernels.cpu.dots import FP8_SHORTFALL
 from engine_kernels.cpu.launcher import Launcher, ceil_div
-from engine_kernels.cpu.linear import PANEL
+from engine_kernels.cpu.linear import PANEL, ROWS
+from engine_kernels.cpu.team import Operand
 from engine_kernels.ops import Groups
-from engine_kernels.weights import Matrix, Weight, widen
+from engine_kernels.weights import Matrix, Quantized, Weight
 
 _BLOCK_BYTES = 256 << 10  # a block of input rows stays in the second-level cache
 _MOST_WORK = 1 << 23  # multiply-adds in an item: few enough to share evenly
 _LEAST_WORK = 1 << 15  # and enough to hide taking it
-_NO_STARTS = torch.zeros(1, dtype=torch.int32)
+
+_NO_INTEGERS = torch.zeros(1, dtype=torch.int32)
+_NO_NOTES = torch.ones(1)
+_HALVES = {"int4": 8, "int8": 128, "fp8": 0}
+_MIDDLES = {name: torch.full((PANEL,), half, dtype=torch.uint8) for name, half in _HALVES.items()}
+_BYTES = torch.arange(256, dtype=torch.uint8)
+_INTEGER_VALUES = _BYTES.float()
+_FP8_VALUES = _BYTES.view(torch.float8_e4m3fn).float() / FP8_SHORTFALL
 
 
 class Products(Launcher):
     def pack(self, weight: Weight) -> Matrix:
         stack = self.stack([weight])
-        return replace(stack, data=stack.data[0])
+        extras = tuple(None if extra is None else extra[0] for extra in stack.extras)
+        return replace(stack, data=stack.data[0], extras=extras)
 
     def stack(self, weights: Sequence[Weight]) -> Matrix:
+        if len({(getattr(w, "format", None), getattr(w, "group", 0)) for w in weights}) > 1:
+            raise ValueError("the weights of a stack must be quantized alike")
+        if parts := [weight for weight in weights if isinstance(weight, Quantized)]:
+            return self._stack_quantized(parts)
         outputs, inputs = weights[0].shape
         data = self._lasting(self.weight_dtype, len(weights), ceil_div(outputs, PANEL), inputs)
         paired = int(self.weight_dtype == torch.bfloat16)
         for weight, panels in zip(weights, data, strict=True):
-            source = widen(weight).to(self.weight_dtype).contiguous()
+            assert isinstance(weight, Tensor)
+            source = weight.to(self.weight_dtype).contiguous()
             self._launch(linear.pack, len(panels), source, panels, outputs, inputs, paired)
         return Matrix(data, outputs, inputs)
 
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
         y = self._empty(len(tokens), table.inputs)
-        self._launch(linear.embed, len(tokens), table.data, tokens, y, table.inputs)
+        if not table.format:
+            self._launch(linear.embed, len(tokens), table.data, tokens, y, table.inputs)
+            return y
+        order = table.extras[2]
+        self._launch(
+            quantized.embed,
+            len(tokens),
+            *(tokens, y, table.data, *_scales_and_zeros(table)),
+            *((_NO_INTEGERS, 0) if order is None else (order, 1)),
+            *((_FP8_VALUES, 0) if table.format == "fp8" else (_INTEGER_VALUES, 1)),
+            *(table.inputs, table.group),
+        )
         return y
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
@@ -57,24 +86,48 @@ class Products(Launcher):
         return y
 
     def _multiply(
-        self, x: Tensor, weight: Matrix, starts: Tensor = _NO_STARTS, heads: int = 1
+        self, x: Tensor, weight: Matrix, starts: Tensor = _NO_INTEGERS, heads: int = 1
     ) -> Tensor:
         """The product, with all the columns of the weight's last panel."""
         rows, inputs, panels = x.shape[0], weight.inputs, ceil_div(weight.outputs, PANEL)
         y, groups = self._empty(rows, heads * panels * PANEL), starts.shape[0] - 1
-        blocks, block_rows, run = self._share_out(rows, inputs, panels, groups)
+        x, more = self._prepare(x, weight, starts) if weight.format else (x, ())
+        blocks, block_rows, run = self._share_out(x, panels, groups)
         self._launch(
-            linear.linear,
+            quantized.linear if weight.format else linear.linear,
             heads * blocks * ceil_div(panels, run),
             *(x, x.stride(0), weight.data, y, y.shape[1], inputs),
-            *(starts, groups, rows, panels, block_rows, run),
+            *(starts, groups, rows, panels, block_rows, run, *more),
         )
         return y
 
-    def _share_out(self, rows: int, inputs: int, panels: int, groups: int) -> tuple[int, int, int]:
+    def _prepare(
+        self, x: Tensor, weight: Matrix, starts: Tensor
+    ) -> tuple[Tensor, tuple[Operand, ...]]:
+        """The rows as a quantized weight takes them, and its product's further operands."""
+        (rows, inputs), group = x.shape, weight.group
+        if (order := weight.extras[2]) is not None:
+            moved, groups = self._empty(rows, inputs), starts.shape[0] - 1
+            self._launch(
+                quantized.reorder, rows, x, x.stride(0), moved, order, inputs, starts, groups
+            )
+            x = moved
+        if weight.format == "fp8":
+            return x, (_NO_NOTES, 0, *_scales_and_zeros(weight), group)
+        rounded = self._empty(rows, inputs // 2).view(torch.int16)
+        notes = self._empty(rows, 1 + ceil_div(inputs, 32))
+        self._launch(
+            quantized.round_rows,
+            ceil_div(rows, ROWS),
+            *(rows, x, x.stride(0), rounded, notes, notes.shape[1], inputs, group),
+        )
+        return rounded, (notes, notes.shape[1], *_scales_and_zeros(weight), group)
+
+    def _share_out(self, x: Tensor, panels: int, groups: int) -> tuple[int, int, int]:
         """The most blocks of rows that there can be, and the rows and panels of an item."""
-        even = ceil_div(4 * rows * inputs, _BLOCK_BYTES) or 1
-        block_rows = ceil_div(rows, even * linear.ROWS) * linear.ROWS or 1
+        rows, inputs = x.shape
+        even = ceil_div(x.itemsize * rows * inputs, _BLOCK_BYTES) or 1
+        block_rows = ceil_div(rows, even * ROWS) * ROWS or 1
         filled = min(groups or 1, rows)
         blocks = filled + (rows - filled) // block_rows
         panel_work = min(block_rows, ceil_div(rows, filled or 1) or 1) * inputs * PANEL
@@ -84,10 +137,50 @@ class Products(Launcher):
             run += -run % linear.ABREAST
         return blocks, block_rows, run
 
+    def _stack_quantized(self, weights: Sequence[Quantized]) -> Matrix:
+        format, group, (outputs, inputs) = weights[0].format, weights[0].group, weights[0].shape
+        bits, shape = 4 if format == "int4" else 8, (len(weights), ceil_div(outputs, PANEL))
+        data = self._lasting(torch.uint8 if bits == 4 else torch.int8, *shape, inputs * bits // 8)
+        by_group = *shape, ceil_div(inputs, group)
+        scales = self._lasting(torch.float16 if bits == 4 else torch.float32, *by_group)
+        zeros = order = None
+        if any(weight.zeros is not None and weight.zeros.any() for weight in weights):
+            zeros = self._lasting(torch.uint8, *by_group).fill_(_HALVES[format])
+        if any(weight.order is not None for weight in weights):
+            order = torch.arange(inputs, dtype=torch.int32).repeat(len(weights), 1)
+        for index, weight in enumerate(weights):
+            codes, panels = (
+                weight.codes.view(torch.int8).contiguous(),
+                data[index].view(torch.uint8),
+            )
+            integers = int(format != "fp8")
+            self._launch(
+                quantized.pack, len(panels), codes, panels, outputs, inputs, bits, integers
+            )
+            scales[index] = _in_panels(weight.scales if integers else weight.scales * FP8_SHORTFALL)
+            if zeros is not None and weight.zeros is not None:
+                zeros[index] += _in_panels(weight.zeros).view(torch.uint8)
+            if order is not None and weight.order is not None:
+                order[index] = weight.order
+        return Matrix(data, outputs, inputs, format, group, (scales, zeros, order))
+
     def _lasting(self, dtype: torch.dtype, *shape: int) -> Tensor:
         """Zeros of [*shape, PANEL]."""
         buffer = self._weights.take(prod(shape) * PANEL * dtype.itemsize)
         return torch.from_numpy(buffer).view(dtype).view(*shape, PANEL)
+
+
+def _scales_and_zeros(weight: Matrix) -> tuple[Tensor, Tensor, int]:
+    """With the step from one group's zeros to the next."""
+    scales, zeros, _ = weight.extras
+    assert scales is not None
+    assert weight.format
+    return (scales, _MIDDLES[weight.format], 0) if zeros is None else (scales, zeros, PANEL)
+
+
+def _in_panels(values: Tensor) -> Tensor:
+    padded = torch.nn.functional.pad(values, (0, 0, 0, -len(values) % PANEL))
+    return padded.unflatten(0, (-1, PANEL)).mT
 
 
 def _leading(y: Tensor, columns: int) -> Tensor:

@@ -1,0 +1,195 @@
+"""Vector code for products on quantized weights.
+
+The operands' types say which format is meant. Activations of int16 meet unsigned codes, of four
+bits if they are typed uint8 and of eight if int8. Activations of float32 meet fp8.
+Codes typed int16 are either kind after `widen_words`.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+
+from engine_kernels.cpu.vectors import (
+    F32,
+    I32,
+    I64,
+    LANES,
+    VECTOR,
+    Typed,
+    _call,
+    _constant,
+    _read,
+    _row_pointers,
+    _spread,
+    _tile_of,
+    _widen,
+    _write,
+)
+
+FP8_SHORTFALL = 256.0
+"""Codes of fp8 come out smaller by this factor."""
+
+I8, I16 = ir.IntType(8), ir.IntType(16)
+
+_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+_PAIRWISE = {"+avx512bw": (32, "avx512.pmaddw.d.512"), "+avx2": (16, "avx2.pmadd.wd")}
+_NATIVE = next((how for feature, how in _PAIRWISE.items() if feature in _FEATURES), None)
+
+
+def _bits(codes: Any) -> int:
+    return 4 if codes.dtype == types.uint8 else codes.dtype.bitwidth
+
+
+def _like(vector: ir.Value, number: int) -> ir.Constant:
+    return _constant(vector.type.element, [number] * vector.type.count)
+
+
+def _some(b: ir.IRBuilder, vector: ir.Value, lanes: range) -> ir.Value:
+    return b.shuffle_vector(vector, vector, _constant(I32, lanes))
+
+
+def _dot_pairs(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
+    """The products of two vectors of int16, with neighbours summed in int32.
+
+    Where the CPU has VNNI, LLVM fuses this with the addition that follows.
+    """
+    count = x.type.count
+    if not _NATIVE:
+        wide = ir.VectorType(I32, count)
+        products = b.mul(b.sext(x, wide), b.sext(y, wide))
+        return b.add(*(_some(b, products, range(odd, count, 2)) for odd in (0, 1)))
+    if count > _NATIVE[0]:
+        halves = range(count // 2), range(count // 2, count)
+        low, high = (_dot_pairs(b, _some(b, x, half), _some(b, y, half)) for half in halves)
+        return b.shuffle_vector(low, high, _constant(I32, range(count // 2)))
+    signature = ir.FunctionType(ir.VectorType(I32, count // 2), [x.type, y.type])
+    function = cgutils.get_or_insert_function(b.module, signature, f"llvm.x86.{_NATIVE[1]}")
+    return b.call(function, [x, y])
+
+
+def _integers(b: ir.IRBuilder, codes: ir.Value, bits: int, lanes: int) -> Iterator[ir.Value]:
+    """Pairs of inputs. An output's word has the even ones in its low half, the odd in its high."""
+    halves = _read(b, codes, I16, 2 * lanes)
+    for shift in range(0, 16, bits):
+        yield b.and_(b.lshr(halves, _like(halves, shift)), _like(halves, (1 << bits) - 1))
+
+
+def _floats(b: ir.IRBuilder, codes: ir.Value, bits: int, lanes: int) -> Iterator[ir.Value]:
+    """Single inputs. A code's bits are a float16's, once shifted and rid of the sign's copy."""
+    for k in range(32 // bits):
+        found = _read(b, b.gep(codes, [I32(k * lanes)]), ir.IntType(bits), lanes)
+        if bits == 8:
+            wide = b.sext(found, ir.VectorType(I16, lanes))
+            found = b.and_(b.shl(wide, _like(wide, 7)), _like(wide, ~0x4000))
+        yield found
+
+
+def _add_product(b: ir.IRBuilder, sums: ir.Value, inputs: ir.Value, codes: ir.Value) -> ir.Value:
+    if inputs.type == sums.type:
+        weights = b.fpext(
+            b.bitcast(codes, ir.VectorType(ir.HalfType(), sums.type.count)), sums.type
+        )
+        return _call(b, "fma", inputs, weights, sums)
+    dots = _dot_pairs(b, codes, b.bitcast(inputs, codes.type))
+    # Left free to regroup the additions, LLVM runs out of registers.
+    return _call(
+        b, "arithmetic.fence", b.bitcast(b.add(b.bitcast(sums, dots.type), dots), sums.type)
+    )
+
+
+@intrinsic
+def bits_of(_: Any, codes: Any) -> Typed:
+    return types.int64(codes), lambda *_rest: I64(_bits(codes))
+
+
+@intrinsic
+def as_halves(_: Any, pointer: Any) -> Typed:
+    halves = types.CPointer(types.int16)
+    return halves(pointer), lambda _c, b, _s, args: b.bitcast(args[0], I16.as_pointer())
+
+
+@intrinsic
+def add_words(_: Any, tile: Any, x: Any, stride: Any, codes: Any) -> Typed:
+    """The tile plus its rows' products with the next 32 bits of each output's codes.
+
+    With integer codes, the tile's lanes hold int32.
+    """
+    decode, unit = (_integers, I32) if x.dtype == types.int16 else (_floats, F32)
+
+    def emit(_context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
+        sums, lanes = cgutils.unpack_tuple(b, args[0]), tile.dtype.lanes
+        rows = [b.bitcast(at, unit.as_pointer()) for at in _row_pointers(b, *args[1:3], tile)]
+        for index, across in enumerate(decode(b, args[3], _bits(codes), lanes)):
+            down = (_spread(b, b.load(b.gep(row, [I32(index)])), lanes) for row in rows)
+            sums = [_add_product(b, *row, across) for row in zip(sums, down, strict=True)]
+        return _tile_of(b, sums)
+
+    return tile(tile, x, types.int64, codes), emit
+
+
+@intrinsic(prefer_literal=True)
+def widen_words(_: Any, target: Any, x: Any, codes: Any, lanes: Any) -> Typed:
+    """Write the next 32 bits of each output's codes with 16 bits to a code."""
+    decode = _integers if x.dtype == types.int16 else _floats
+
+    def emit(_context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> None:
+        for index, wide in enumerate(decode(b, args[2], _bits(codes), lanes.literal_value)):
+            _write(b, b.gep(args[0], [I32(index * wide.type.count)]), wide)
+
+    return types.void(target, x, codes, lanes), emit
+
+
+@intrinsic
+def without_zeros(_: Any, tile: Any, x: Any, sums: Any, stride: Any, zeros: Any) -> Typed:
+    """A tile from `add_words` as floats, less each lane's zero times each row's sum of inputs."""
+
+    def emit(_context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
+        if x.dtype != types.int16:
+            return args[0]
+        lanes = tile.dtype.lanes
+        floats, integers = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
+        across = b.fneg(b.uitofp(_read(b, args[4], I8, lanes), floats))
+        down = (_spread(b, b.load(at), lanes) for at in _row_pointers(b, *args[2:4], tile))
+        dots = (b.sitofp(b.bitcast(v, integers), floats) for v in cgutils.unpack_tuple(b, args[0]))
+        return _tile_of(b, (_call(b, "fma", across, *row) for row in zip(down, dots, strict=True)))
+
+    return tile(tile, x, sums, types.int64, zeros), emit
+
+
+@intrinsic
+def add_scaled(_: Any, totals: Any, tile: Any, scales: Any) -> Typed:
+    """`totals` plus a tile with a scale for each lane."""
+
+    def emit(_context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
+        by = _widen(b, args[2], scales.dtype, tile.dtype.lanes)
+        rows = zip(cgutils.unpack_tuple(b, args[1]), cgutils.unpack_tuple(b, args[0]), strict=True)
+        return _tile_of(b, (_call(b, "fma", by, *row) for row in rows))
+
+    return tile(totals, tile, scales), emit
+
+
+@intrinsic
+def times(_: Any, tile: Any, factors: Any, stride: Any) -> Typed:
+    """A tile with a factor for each row."""
+
+    def emit(_context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
+        by = (_spread(b, b.load(at), tile.dtype.lanes) for at in _row_pointers(b, *args[1:], tile))
+        return _tile_of(b, map(b.fmul, cgutils.unpack_tuple(b, args[0]), by))
+
+    return tile(tile, factors, types.int64), emit
+
+
+@intrinsic
+def store_low_halves(_: Any, pointer: Any, vector: Any) -> Typed:
+    """Write the low 16 bits of each lane."""
+
+    def emit(_context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> None:
+        words = b.bitcast(args[1], ir.VectorType(I32, LANES))
+        _write(b, args[0], b.trunc(words, ir.VectorType(I16, LANES)))
+
+    return types.void(pointer, VECTOR), emit
