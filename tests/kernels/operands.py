@@ -75,6 +75,7 @@ def make_batch(
     page_size: int,
     device: torch.device,
     skew: int = 1,
+    common: Sequence[int] | None = None,
 ) -> Batch:
     counts = [end - start for start, end in spans]
     tokens = [(at, table) for span, table in zip(spans, tables, strict=True) for at in range(*span)]
@@ -93,6 +94,7 @@ def make_batch(
         **{name: staged(values, torch.int32, device, skew) for name, values in columns.items()},
         decodes=next((index for index, count in enumerate(counts) if count > 1), len(counts)),
         longest_query=max(counts),
+        common=None if common is None else staged(common, torch.int32, device, skew),
     )
 
 
@@ -109,3 +111,25 @@ def rope_table(positions: int, head_size: int) -> Tensor:
     frequencies = 10000.0 ** -(torch.arange(0, head_size, 2) / head_size)
     angles = torch.arange(positions)[:, None] * frequencies
     return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+def quarter_turns(positions: int, width: int) -> Tensor:
+    """A rope that rounds nothing."""
+    angles = torch.randint(4, (positions, width // 2)) * torch.pi / 2
+    return torch.cat([angles.cos(), angles.sin()], dim=1).round()
+
+
+def exact_activations(ops, rows, columns):
+    """Numbers whose sums round nothing either, so that all backends quantize the same ones."""
+    return ((torch.randn(rows, columns) * 32).round() / 32).to(ops.activation_dtype)
+
+
+def with_kv_format(ops, kv_format):
+    return type(ops)(ops.device, ops.weight_dtype, kv_format)
+
+
+def unwritten_pages(ops, pages: int, heads: Heads) -> Tensor:
+    """As `page_pool`, in any format. Bytes of 255 are NaN as scales, and as fp8 codes."""
+    shape = (pages, 3, heads.kv, 2, heads.page_size, ops.kv_width(heads.size))
+    fill = 255 if ops.kv_format else torch.nan
+    return torch.full(shape, fill, dtype=ops.kv_dtype, device=ops.device)

@@ -9,6 +9,7 @@ from collections import namedtuple
 from typing import Any
 
 from engine_kernels.cpu.compiler import Pointer, inline
+from engine_kernels.cpu.lanes import as_integers
 from engine_kernels.cpu.rowwise import LOG2_E
 from engine_kernels.cpu.vectors import (
     LANES,
@@ -41,16 +42,20 @@ Block = namedtuple("Block", "keys values count key_stride value_stride")
 A strip's keys are [key_size, 16] and its values are [16, value_size].
 """
 
+Ahead = namedtuple("Ahead", "keys values step")
+"""Memory to prefetch: each strip's keys and values take `step` elements for each channel."""
+
 Rows = namedtuple("Rows", "queries sums totals peaks ends key_size value_size")
 """Queries, what has been folded for each so far, and the int32 position that each sees up to."""
 
 
 @inline
-def rows_in(room: Pointer, ends: Pointer, most: int, key_size: int, value_size: int) -> Rows:
-    """`room` holds most * (key_size + value_size + LANES + 1) floats."""
+def rows_in(room: Pointer, most: int, key_size: int, value_size: int) -> Rows:
+    """`room` holds most * (key_size + value_size + LANES + 2) floats."""
     sums = room + most * key_size
     totals = sums + most * value_size
-    return Rows(room, sums, totals, totals + most * LANES, ends, key_size, value_size)
+    peaks = totals + most * LANES
+    return Rows(room, sums, totals, peaks, as_integers(peaks + most), key_size, value_size)
 
 
 @inline
@@ -68,11 +73,30 @@ def begin(rows: Rows, row: int, end: int) -> None:
 
 
 @inline
+def _query(rows: Rows, row: int) -> Pointer:
+    """A tile's queries are kept as [key_size, TALL]."""
+    return rows.queries + (row // TALL * TALL * rows.key_size + row % TALL)
+
+
+@inline
 def set_query(rows: Rows, row: int, first: int, query: Pointer, size: int, factor: float) -> None:
-    """Fill `size` columns from `first` on. A tile's queries are kept as [key_size, TALL]."""
-    column = rows.queries + ((row // TALL * rows.key_size + first) * TALL + row % TALL)
+    """Fill `size` columns from `first` on."""
+    column = _query(rows, row) + first * TALL
     for i in range(size):
         column[i * TALL] = query[i] * factor
+
+
+@inline
+def resume(rows: Rows, row: int, source: Rows, source_row: int) -> None:
+    """Make a row a copy of another, to go on from where that has come to."""
+    size = rows.value_size
+    query, copied = _query(rows, row), _query(source, source_row)
+    for i in range(0, rows.key_size * TALL, TALL):
+        query[i] = copied[i]
+    for i in range(0, size, LANES):
+        store(rows.sums + row * size + i, load(source.sums + source_row * size + i))
+    store(rows.totals + row * LANES, load(source.totals + source_row * LANES))
+    rows.peaks[row], rows.ends[row] = source.peaks[source_row], source.ends[source_row]
 
 
 @inline
@@ -91,7 +115,7 @@ def strip_at(kv: Pointer, pages: Pointer, stride: int, page_size: int, position:
 
 @inline
 def fold(
-    rows: Rows, count: int, block: Block, ahead: Block, start: int, window: int, softcap: float
+    rows: Rows, count: int, block: Block, ahead: Ahead, start: int, window: int, softcap: float
 ) -> None:
     """Fold the block at position `start` into the first `count` rows, and prefetch `ahead`."""
     scores, shrink = scratch(_SCORES_ROOM), scratch(TALL)
@@ -114,19 +138,19 @@ def fold(
             _weigh(zero_tile(TALL, LANES), block, ahead, scores, shrink, sums, rows.value_size)
         else:
             _weigh(zero_tile(SHORT, LANES), block, ahead, scores, shrink, sums, rows.value_size)
-        ahead = block  # it has been prefetched once
+        ahead = Ahead(ahead.keys, ahead.values, 0)  # once is enough
 
 
 @inline
 def _score(
-    zeros: Any, block: Block, following: Block, queries: Pointer, size: int, scores: Pointer
+    zeros: Any, block: Block, following: Ahead, queries: Pointer, size: int, scores: Pointer
 ) -> None:
     stride = block.key_stride
     for strip in range((block.count + LANES - 1) // LANES):
         keys, ahead, sums = block.keys[strip], following.keys[strip], zeros
         for i in range(0, size, 4):
-            prefetch(ahead + i * stride)
-            prefetch(ahead + (i + 2) * stride)
+            prefetch(ahead + i * following.step)
+            prefetch(ahead + (i + 2) * following.step)
             for j in range(4):
                 sums = add_outer(sums, queries + (i + j) * TALL, 1, keys + (i + j) * stride)
         store_tile(scores + strip * LANES, BLOCK, sums)
@@ -167,7 +191,7 @@ def _soften(scores: Pointer, first: int, stop: int, peak: Pointer, totals: Point
 def _weigh(
     like: Any,
     block: Block,
-    following: Block,
+    following: Ahead,
     weights: Pointer,
     shrink: Pointer,
     out: Pointer,
@@ -177,9 +201,9 @@ def _weigh(
     for column in range(0, size, LANES):
         sums = load_scaled_tile(like, out + column, size, shrink)
         for strip in range(block.count // LANES):
-            values, ahead = block.values[strip] + column, following.values[strip] + column * LANES
+            values, ahead = block.values[strip] + column, following.values[strip]
             for i in range(0, LANES, 2):
-                prefetch(ahead + i * LANES)
+                prefetch(ahead + (column + i) * following.step)
                 sums = add_outer(sums, weights + (strip * LANES + i), BLOCK, values + i * stride)
                 sums = add_outer(
                     sums, weights + (strip * LANES + i + 1), BLOCK, values + (i + 1) * stride

@@ -9,6 +9,7 @@ import numpy as np
 from engine_kernels.cpu.compiler import Pointer, inline
 from engine_kernels.cpu.folding import (
     BLOCK,
+    Ahead,
     Block,
     begin,
     finish,
@@ -18,7 +19,7 @@ from engine_kernels.cpu.folding import (
     set_query,
     strip_at,
 )
-from engine_kernels.cpu.lanes import SQUARE, as_integers, transpose
+from engine_kernels.cpu.lanes import SQUARE, transpose
 from engine_kernels.cpu.rope_store import rotate
 from engine_kernels.cpu.rowwise import LOG2_E, rows_of
 from engine_kernels.cpu.vectors import LANES, load, scratch, store
@@ -26,7 +27,7 @@ from engine_kernels.cpu.vectors import LANES, load, scratch, store
 MAX_ROWS = 48
 MAX_SLOT_SIZE = 640
 
-_ROWS_ROOM, _KEYS_ROOM = MAX_ROWS * (2 * MAX_SLOT_SIZE + LANES + 1), BLOCK * MAX_SLOT_SIZE
+_ROWS_ROOM, _KEYS_ROOM = MAX_ROWS * (2 * MAX_SLOT_SIZE + LANES + 2), BLOCK * MAX_SLOT_SIZE
 
 
 def rope_and_store(
@@ -109,7 +110,7 @@ def attention(
         return
 
     size, factor = latent_size + key_size, np.float32(scale * LOG2_E)
-    rows = rows_in(scratch(_ROWS_ROOM), as_integers(scratch(MAX_ROWS)), MAX_ROWS, size, latent_size)
+    rows = rows_in(scratch(_ROWS_ROOM), MAX_ROWS, size, latent_size)
     for row in range(padded(count)):
         token, head = divmod(first + min(row, count - 1), heads)
         begin(rows, row, lengths[sequence] + token + 1 - query_starts[sequence + 1])
@@ -127,7 +128,7 @@ def attention(
         c = _turned(kv, pages, page_stride, page_size, size, min(start + 2 * LANES, last), keys[2])
         d = _turned(kv, pages, page_stride, page_size, size, min(start + 3 * LANES, last), keys[3])
         block = Block(keys, (a, b, c, d), min(BLOCK, end - start), LANES, size)
-        fold(rows, count, block, block, start, 0, 0.0)
+        fold(rows, count, block, Ahead(keys, keys, 0), start, 0, 0.0)
 
     for row in range(count):
         finish(rows, row, out + (first + row) * latent_size)

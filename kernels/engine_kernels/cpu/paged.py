@@ -1,8 +1,10 @@
 """Launching the kernels that write and read pages."""
 
+import math
+
 from torch import Tensor
 
-from engine_kernels.cpu import attention, rope_store
+from engine_kernels.cpu import attention, kv_codes, rope_store
 from engine_kernels.cpu import latent as latents
 from engine_kernels.cpu.folding import TALL
 from engine_kernels.cpu.launcher import Launcher, ceil_div
@@ -11,11 +13,16 @@ from engine_kernels.ops import Batch
 
 class Paged(Launcher):
     def rope_and_store(self, qkv: Tensor, rope: Tensor, kv: Tensor, batch: Batch) -> Tensor:
-        _, kv_heads, _, page_size, head_size = kv.shape
+        kv_heads, page_size, head_size = kv.shape[1], kv.shape[3], self.head_size(kv)
         heads = qkv.shape[1] // head_size - 2 * kv_heads
         where = batch.positions, batch.slots, kv, kv.stride(0)
         shape = heads, kv_heads, page_size, head_size, rope.shape[1]
-        self._for_rows(rope_store.rope_and_store, qkv, qkv, qkv.stride(0), rope, *where, *shape)
+        operands = qkv, qkv.stride(0), rope, *where, *shape
+        if self.kv_format:
+            kind = kv_codes.KINDS[self.kv_format]
+            self._for_rows(kv_codes.rope_and_store, qkv, *operands, kv.shape[4], kind)
+        else:
+            self._for_rows(rope_store.rope_and_store, qkv, *operands)
         return qkv[:, : heads * head_size]
 
     def attention(
@@ -27,19 +34,24 @@ class Paged(Launcher):
         window: int = 0,
         softcap: float = 0.0,
     ) -> Tensor:
-        _, kv_heads, _, page_size, head_size = kv.shape
+        kv_heads, page_size, head_size = kv.shape[1], kv.shape[3], self.head_size(kv)
         group = queries.shape[1] // (kv_heads * head_size)
         if group > attention.MAX_ROWS or head_size > attention.MAX_HEAD_SIZE:
             raise ValueError(f"no CPU kernel for {group} heads of size {head_size} to a KV head")
         out = self._empty(*queries.shape)
         tiles = ceil_div(batch.longest_query, attention.MAX_ROWS // group)
         items = kv_heads * (batch.decodes + (batch.lengths.shape[0] - batch.decodes) * tiles)
+        # Sets are cut into this many equal parts, or enough for odd items to matter little.
+        threads = self._team.threads
+        parts = min(threads // math.gcd(threads, kv_heads), ceil_div(4 * threads, kv_heads))
+        sharing = (batch.lengths, 0) if batch.common is None else (batch.common, parts)
         self._launch(
             attention.attention,
             items,
             *(queries, queries.stride(0), kv, kv.stride(0)),
             *(batch.query_starts, batch.lengths, batch.page_starts, batch.pages, out),
-            *(batch.decodes, tiles, kv_heads, group, page_size, head_size),
+            *(*sharing, batch.decodes, tiles, kv_heads, group, page_size, head_size),
+            *(kv.shape[4], kv_codes.KINDS[self.kv_format] if self.kv_format else 0),
             *(window, float(scale), float(softcap)),
         )
         return out
