@@ -5,6 +5,7 @@ Each figure is the median of interleaved runs, with SmolLM2-360M's heads and ran
 
 import argparse
 import json
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -61,7 +62,11 @@ def recorded(ops: CpuOps, layer: Callable[[int], object]) -> Run:
     with ops.record() as launches:
         for index in range(LAYERS):
             layer(index)
-    return lambda _operands=layer: ops.run(b"".join(launches))  # type: ignore[misc]
+
+    def run(_keeps_operands_alive: object = layer) -> None:
+        ops.run(b"".join(launches))
+
+    return run
 
 
 def attention(ops: CpuOps, pool: Tensor, batch: Batch) -> Run:
@@ -77,7 +82,7 @@ def products(ops: CpuOps, rows: int) -> Run:
 def seconds_a_layer(runs: dict[str, Run], rounds: int) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(rounds):
-        for name, run in runs.items():
+        for name, run in random.sample(list(runs.items()), len(runs)):  # Each warms the next.
             started = time.perf_counter()
             run()
             times[name].append((time.perf_counter() - started) / LAYERS)

@@ -5,6 +5,7 @@ of one sequence, or are decodes with a prefix in common. Those go through the pr
 then each through its own rest, which is the order of summation that it would have alone.
 """
 
+import math
 from collections import namedtuple
 from typing import Any
 
@@ -15,6 +16,7 @@ from numba.extending import overload
 from engine_kernels.cpu.compiler import Pointer, inline
 from engine_kernels.cpu.folding import (
     BLOCK,
+    TALL,
     Ahead,
     Block,
     Rows,
@@ -115,47 +117,49 @@ def _sweep(
 
 
 @inline
+def _ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+@inline
 def _oldest(end: int, window: int) -> int:
     """The first position that a row sees."""
     return max(0, end - window) if window else 0
 
 
 @inline
-def _share(
-    decode: int,
-    decodes: int,
-    common: Pointer,
-    lengths: Pointer,
-    page_size: int,
-    window: int,
-    most: int,
-    parts: int,
-) -> tuple[int, int]:
-    """How many decodes from this one on its item takes, and the positions that they share.
-
-    Every decode has an item, since launches know only shapes. Most of a set's take none.
-    """
+def _set_around(decode: int, decodes: int, common: Pointer) -> tuple[int, int]:
     first, stop = decode, decode + 1
     while first > 0 and common[first]:
         first -= 1
     while stop < decodes and common[stop]:
         stop += 1
-    if stop - first == 1:
-        return 1, 0
-    shared = common[first + 1] * page_size // BLOCK * BLOCK
-    shortest, longest, work, all_work = lengths[first], 0, 0, 0
-    for index in range(first, stop):
+    return first, stop
+
+
+@inline
+def _worth_sharing(shared: int, lengths: Pointer, members: int, window: int) -> bool:
+    """Whether all members' windows hold over half of what any holds of the prefix."""
+    shortest = longest = lengths[0]
+    for index in range(members):
         shortest, longest = min(shortest, lengths[index]), max(longest, lengths[index])
-        work += lengths[index]
-    seen_by_all, seen = shared - _oldest(longest, window), shared - _oldest(shortest, window)
-    if 2 * seen_by_all <= seen:
-        return 1, 0
+    return bool(2 * (shared - _oldest(longest, window)) > shared - _oldest(shortest, window))
+
+
+@inline
+def _members_per_item(
+    lengths: Pointer, decodes: int, first: int, stop: int, kv_heads: int, group: int, threads: int
+) -> int:
+    """As many as fit, unless that would leave threads idle."""
+    work, all_work, members = 0, 0, stop - first
     for index in range(decodes):
+        work += lengths[index] if first <= index < stop else 0
         all_work += lengths[index]
-    members = stop - first
-    pieces = max((members + most - 1) // most, (parts * work + all_work - 1) // all_work)
-    each = (members + pieces - 1) // pieces
-    return 0 if (decode - first) % each else min(each, stop - decode), shared
+    # All of the work would be cut to share out evenly, or until an odd item mattered little.
+    cuts = min(threads // math.gcd(threads, kv_heads), _ceil_div(4 * threads, kv_heads))
+    pieces = max(_ceil_div(members, MAX_ROWS // group), _ceil_div(cuts * work, all_work))
+    fewest = TALL // group if kv_heads >= threads else 1  # A tall tile costs little over a short.
+    return int(max(fewest, _ceil_div(members, pieces)))
 
 
 def attention(
@@ -170,7 +174,7 @@ def attention(
     pages: Pointer,
     out: Pointer,
     common: Pointer,
-    parts: int,
+    threads: int,
     decodes: int,
     tiles: int,
     kv_heads: int,
@@ -183,7 +187,7 @@ def attention(
     scale: float,
     softcap: float,
 ) -> None:
-    """A set that is all of a step's decoding is cut into `parts`. With 0, `common` is not read."""
+    """`threads` is for sharing out sets of decodes. If it is 0, `common` is not read."""
     sequence, kv_head = divmod(item, kv_heads)
     tile, most, shared = 0, MAX_ROWS // group, 0
     if sequence >= decodes:
@@ -192,8 +196,13 @@ def attention(
         sequence, tile = sequence + decodes, tiles - 1 - from_end
     first_token = query_starts[sequence] + tile * most
     tokens = min(most, query_starts[sequence + 1] - first_token)
-    if parts and sequence < decodes:
-        tokens, shared = _share(sequence, decodes, common, lengths, page_size, window, most, parts)
+    if threads and sequence < decodes:
+        leader, stop = _set_around(sequence, decodes, common)
+        prefix = common[stop - 1] * page_size // BLOCK * BLOCK
+        if prefix and _worth_sharing(prefix, lengths + leader, stop - leader, window):
+            # A launch knows only shapes, so every decode has an item. Most of a set's do nothing.
+            each = _members_per_item(lengths, decodes, leader, stop, kv_heads, group, threads)
+            tokens, shared = 0 if (sequence - leader) % each else min(each, stop - sequence), prefix
     if tokens <= 0:
         return
 

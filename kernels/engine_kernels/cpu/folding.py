@@ -118,7 +118,7 @@ def fold(
     rows: Rows, count: int, block: Block, ahead: Ahead, start: int, window: int, softcap: float
 ) -> None:
     """Fold the block at position `start` into the first `count` rows, and prefetch `ahead`."""
-    scores, shrink = scratch(_SCORES_ROOM), scratch(TALL)
+    scores, shrink = scratch(_SCORES_ROOM), scratch(LANES)
     for top in range(0, count, TALL):
         tall = count - top > SHORT
         queries, sums = rows.queries + top * rows.key_size, rows.sums + top * rows.value_size
@@ -126,19 +126,30 @@ def fold(
             _score(zero_tile(TALL, LANES), block, ahead, queries, rows.key_size, scores)
         else:
             _score(zero_tile(SHORT, LANES), block, ahead, queries, rows.key_size, scores)
-        for i in range(TALL if tall else SHORT):
-            row, stop = top + i, rows.ends[top + i] - start
+        height = TALL if tall else SHORT
+        for i in range(height):
             if softcap:
                 _cap(scores + i * BLOCK, softcap)
-            first = stop - window if window else 0
-            shrink[i] = _soften(
-                scores + i * BLOCK, first, stop, rows.peaks + row, rows.totals + row * LANES
-            )
+            stop = rows.ends[top + i] - start
+            _mask(scores + i * BLOCK, stop - window if window else 0, stop)
+        _raise_peaks(scores, height, rows.peaks + top, shrink)
+        for i in range(height):
+            totals = rows.totals + (top + i) * LANES
+            _soften(scores + i * BLOCK, block.count, rows.peaks[top + i], shrink[i], totals)
         if tall:
             _weigh(zero_tile(TALL, LANES), block, ahead, scores, shrink, sums, rows.value_size)
         else:
             _weigh(zero_tile(SHORT, LANES), block, ahead, scores, shrink, sums, rows.value_size)
         ahead = Ahead(ahead.keys, ahead.values, 0)  # once is enough
+
+
+@inline
+def _add_four(sums: Any, left: Pointer, across: int, down: int, right: Pointer, stride: int) -> Any:
+    """Four steps of a matrix product."""
+    sums = add_outer(sums, left, down, right)
+    sums = add_outer(sums, left + across, down, right + stride)
+    sums = add_outer(sums, left + 2 * across, down, right + 2 * stride)
+    return add_outer(sums, left + 3 * across, down, right + 3 * stride)
 
 
 @inline
@@ -151,8 +162,7 @@ def _score(
         for i in range(0, size, 4):
             prefetch(ahead + i * following.step)
             prefetch(ahead + (i + 2) * following.step)
-            for j in range(4):
-                sums = add_outer(sums, queries + (i + j) * TALL, 1, keys + (i + j) * stride)
+            sums = _add_four(sums, queries + i * TALL, TALL, 1, keys + i * stride, stride)
         store_tile(scores + strip * LANES, BLOCK, sums)
 
 
@@ -165,26 +175,34 @@ def _cap(scores: Pointer, softcap: float) -> None:
 
 
 @inline
-def _soften(scores: Pointer, first: int, stop: int, peak: Pointer, totals: Pointer) -> float:
-    """Turn one row's scores into weights, and return the factor that earlier weights shrink by."""
+def _mask(scores: Pointer, first: int, stop: int) -> None:
     if first > 0 or stop < BLOCK:
         for lane in range(0, BLOCK, LANES):
             store(scores + lane, mask_outside(load(scores + lane), first - lane, stop - lane))
-    highest = splat(peak[0])
-    for lane in range(0, BLOCK, LANES):
-        highest = maximum(load(scores + lane), highest)
-    top = largest(highest)
-    shrink, sums = 1.0, load(totals)
-    if top > peak[0]:
-        shrink = largest(exp2(peak[0] - top))
-        sums = sums * shrink
-        peak[0] = top
-    for lane in range(0, BLOCK, LANES):
-        weights = exp2(load(scores + lane) - top)
+
+
+@inline
+def _raise_peaks(scores: Pointer, height: int, peaks: Pointer, shrink: Pointer) -> None:
+    """Also find the factor that each row's earlier weights shrink by, which is mostly 1."""
+    store(shrink, splat(0.0))
+    for row in range(height):
+        highest = splat(peaks[row])
+        for lane in range(0, BLOCK, LANES):
+            highest = maximum(load(scores + row * BLOCK + lane), highest)
+        peak = largest(highest)
+        shrink[row], peaks[row] = peaks[row] - peak, peak
+    store(shrink, exp2(load(shrink)))
+
+
+@inline
+def _soften(scores: Pointer, count: int, peak: float, shrink: float, totals: Pointer) -> None:
+    """Turn one row's scores into weights."""
+    sums = load(totals) * shrink
+    for lane in range(0, count, LANES):  # Unrolled, this would run out of registers.
+        weights = exp2(load(scores + lane) - peak)
         store(scores + lane, weights)
         sums = sums + weights
     store(totals, sums)
-    return shrink
 
 
 @inline
@@ -202,12 +220,11 @@ def _weigh(
         sums = load_scaled_tile(like, out + column, size, shrink)
         for strip in range(block.count // LANES):
             values, ahead = block.values[strip] + column, following.values[strip]
-            for i in range(0, LANES, 2):
+            for i in range(0, LANES, 4):
                 prefetch(ahead + (column + i) * following.step)
-                sums = add_outer(sums, weights + (strip * LANES + i), BLOCK, values + i * stride)
-                sums = add_outer(
-                    sums, weights + (strip * LANES + i + 1), BLOCK, values + (i + 1) * stride
-                )
+                prefetch(ahead + (column + i + 2) * following.step)
+                some = weights + (strip * LANES + i)
+                sums = _add_four(sums, some, 1, BLOCK, values + i * stride, stride)
         for i in range(block.count // LANES * LANES, block.count):
             values = block.values[i // LANES] + (i % LANES * stride + column)
             sums = add_outer(sums, weights + i, BLOCK, values)

@@ -1,7 +1,5 @@
 """Launching the kernels that write and read pages."""
 
-import math
-
 from torch import Tensor
 
 from engine_kernels.cpu import attention, kv_codes, rope_store
@@ -41,10 +39,7 @@ class Paged(Launcher):
         out = self._empty(*queries.shape)
         tiles = ceil_div(batch.longest_query, attention.MAX_ROWS // group)
         items = kv_heads * (batch.decodes + (batch.lengths.shape[0] - batch.decodes) * tiles)
-        # Sets are cut into this many equal parts, or enough for odd items to matter little.
-        threads = self._team.threads
-        parts = min(threads // math.gcd(threads, kv_heads), ceil_div(4 * threads, kv_heads))
-        sharing = (batch.lengths, 0) if batch.common is None else (batch.common, parts)
+        sharing = (batch.lengths, 0) if batch.common is None else (batch.common, self._team.threads)
         self._launch(
             attention.attention,
             items,
