@@ -10,7 +10,8 @@ import json
 import re
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from tempfile import NamedTemporaryFile
 
 import torch
@@ -19,9 +20,12 @@ from triton.backends.compiler import GPUTarget
 
 from engine_kernels.cuda import CudaOps
 from engine_kernels.cuda.tiling import Chip
+from engine_kernels.ops import Routing
+from engine_kernels.weights import Quantized
 from tests.kernels.operands import PADDING, Heads, make_batch, make_sampling, shuffled_tables
 
-CPU = torch.device("cpu")
+META = torch.device("meta")
+"""Its tensors have addresses, which count from 0, and no contents to be read back."""
 
 
 @dataclass(frozen=True)
@@ -32,17 +36,48 @@ class Model:
     vocabulary: int
     window: int = 0
     softcap: float = 0.0
+    turned: float = 1.0
+    """The share of each head that the rope turns."""
+    latent: int = 0
+    experts: int = 0
+    routing: Routing | None = None
+    rank: int = 0
+    """Of adapters."""
+    weights: str | None = None
+    group: int = 0
+    """0 is a whole row."""
+    ordered: bool = False
+    kv: str | None = None
 
 
+LLAMA = Model(Heads(32, 8, 128), 4096, 14336, 128256)
+SMOLLM = Model(Heads(9, 3, 64), 576, 1536, 49152)
+GEMMA = Model(Heads(16, 8, 256), 3584, 14336, 256000, window=4096, softcap=50.0)
+DEEPSEEK = Model(
+    *(Heads(128, 1, 64), 7168, 2048, 129280),
+    latent=512,
+    experts=256,
+    routing=Routing(8, sigmoid=True, factor=2.5, teams=8, kept_teams=4),
+)
+MIXTRAL = replace(LLAMA, experts=8, routing=Routing(2))
 MODELS = {
-    "llama-8b": Model(Heads(32, 8, 128), 4096, 14336, 128256),
+    "llama-8b": LLAMA,
     "llama-405b": Model(Heads(128, 8, 128, page_size=256), 16384, 53248, 128256),
     "qwen-7b": Model(Heads(28, 4, 128, page_size=32), 3584, 18944, 152064),
-    "smollm-135m": Model(Heads(9, 3, 64), 576, 1536, 49152),
+    "smollm-135m": SMOLLM,
     "danube-1.8b": Model(Heads(32, 8, 80), 2560, 6912, 32001, window=4096),
-    "phi-mini": Model(Heads(32, 32, 96), 3072, 8192, 32064, window=2047),
-    "gemma-9b": Model(Heads(16, 8, 256), 3584, 14336, 256000, window=4096, softcap=50.0),
+    "phi-mini": Model(Heads(32, 32, 96), 3072, 8192, 32064, window=2047, turned=0.75),
+    "gemma-9b": GEMMA,
     "tiny": Model(Heads(2, 1, 16), 32, 48, 101),
+    "deepseek": DEEPSEEK,
+    "deepseek-shard-fp8": replace(DEEPSEEK, heads=Heads(16, 1, 64), weights="fp8", group=128),
+    "mixtral-int4": replace(MIXTRAL, weights="int4", group=128, ordered=True),
+    "llama-lora": replace(LLAMA, rank=16),
+    "llama-int4": replace(LLAMA, weights="int4", group=128, ordered=True, kv="int4"),
+    "llama-int8": replace(LLAMA, weights="int8", kv="int8"),
+    "llama-fp8": replace(LLAMA, weights="fp8", group=128, kv="fp8"),
+    "smollm-int4": replace(SMOLLM, weights="int4", group=32, kv="int4"),
+    "gemma-int8": replace(GEMMA, weights="int8", group=64, kv="int8"),
 }
 
 WARM_UP = [(0, 1), (0, 2)]
@@ -51,6 +86,7 @@ TRAFFIC = [
     [(5000, 5001), PADDING],
     [(0, 16)],
     [(4096, 4099)],
+    [(0, 100)],
     [(0, 2048)],
     [(7, 8)] * 16 + [(0, 17)] * 16,
     [(7, 8)] * 3 + [(100, 1000), (0, 1)],
@@ -81,6 +117,8 @@ def compile_instead_of_launching(capability):
         name = function.__name__.strip("_")
         if "DECODING" in options:
             name = "decode" if options["DECODING"] else "prefill"
+        elif name == "multiply":
+            name += f"-{options['ROWS']}"
         variants[kernel.hash] = name, kernel
 
     triton.runtime.driver.set_active(AbsentDriver(capability))
@@ -88,27 +126,96 @@ def compile_instead_of_launching(capability):
     return variants
 
 
+def open_ops(model, dtype, capability):
+    ops = CudaOps(META, dtype, model.kv)
+    ops.chip = Chip(capability, processors=132)
+    return ops
+
+
+def empty(ops, *shape, dtype=None, skew=0):
+    first, *rest = shape
+    return torch.empty(skew + first, *rest, dtype=dtype or ops.activation_dtype, device=META)[skew:]
+
+
+@cache
+def matrix(ops, model, outputs, inputs, stacked=0):
+    weight = empty(ops, outputs, inputs)
+    if model.weights:
+        group = model.group or inputs
+        codes = weight.to(torch.float8_e4m3fn if model.weights == "fp8" else torch.int8)
+        scales = empty(ops, outputs, -(-inputs // group), dtype=torch.float32)
+        order = empty(ops, inputs, dtype=torch.int32) if model.ordered else None
+        weight = Quantized(model.weights, codes, scales, group, order=order)
+    return ops.stack([weight] * stacked) if stacked else ops.pack(weight)
+
+
 def step(ops, model, spans, skew):
     """The calls of one step. `skew` shifts every staged tensor and picks the layer."""
-    heads = model.heads
-    tables = shuffled_tables([end for _, end in spans], heads.page_size)
-    batch = make_batch(spans, tables, heads.page_size, ops.device, skew)
-
-    def empty(*shape, dtype=ops.activation_dtype):
-        return torch.empty(shape, dtype=dtype, device=ops.device)
-
-    tokens, rows = len(batch.positions), len(spans)
-    x, gains = empty(tokens, model.hidden), empty(model.hidden, dtype=torch.float32)
-    kv = empty(2, 2, heads.kv, 2, heads.page_size, heads.size)[:, skew % 2]
+    tables = shuffled_tables([end for _, end in spans], model.heads.page_size)
+    batch = make_batch(spans, tables, model.heads.page_size, META, skew)
+    if skew % 3:
+        batch = replace(batch, common=empty(ops, batch.decodes, dtype=torch.int32, skew=skew))
+    x = empty(ops, len(batch.positions), model.hidden)
+    gains = empty(ops, model.hidden, dtype=torch.float32)
     ops.rms_norm(x, gains, 1e-5)
-    ops.rms_norm(x, gains, 1e-5, empty(tokens, model.hidden))
-    ops.silu_mul(empty(tokens, 2 * model.mlp))
-    qkv = empty(tokens, heads.qkv_width)
-    queries = ops.rope_and_store(qkv, empty(8, heads.size, dtype=torch.float32), kv, batch)
-    ops.attention(queries, kv, batch, heads.size**-0.5, model.window * (skew % 2), model.softcap)
-    how = make_sampling([(1.0, 0, 1.0, 0.5)] * rows, ops.device, skew)
-    logits = empty(skew + rows, model.vocabulary)[skew:]
-    ops.sample(logits, how, empty(skew + rows, dtype=torch.int32)[skew:], how.uniform)
+    ops.rms_norm(x, gains, 1e-5, torch.empty_like(x))
+    (attend_to_latents if model.latent else attend)(ops, model, batch, skew)
+    if model.experts:
+        consult_experts(ops, model, x, batch, skew)
+    else:
+        weight = matrix(ops, model, 2 * model.mlp, model.hidden)
+        ops.embed(weight, batch.positions)
+        (ops.gelu_mul if model.softcap else ops.silu_mul)(ops.linear(x, weight))
+    if model.rank:
+        groups = ops.group(batch.slots[:, None], 20)
+        down = matrix(ops, model, model.rank, model.hidden, 20)
+        up = matrix(ops, model, model.hidden, model.rank, 20)
+        ops.mix(
+            ops.grouped_linear(ops.grouped_linear(x, down, groups), up, groups), groups, None, x
+        )
+
+    rows = len(spans)
+    if model.softcap:
+        ops.scale(empty(ops, rows, model.vocabulary), 1.0, model.softcap)
+    how = make_sampling([(1.0, 0, 1.0, 0.5)] * rows, META, skew)
+    logits = empty(ops, rows, model.vocabulary, skew=skew)
+    ops.sample(logits, how, empty(ops, rows, dtype=torch.int32, skew=skew), how.uniform)
+
+
+def attend(ops, model, batch, skew):
+    heads, layer = model.heads, skew % 2
+    kv = empty(
+        ops, 2, 2, heads.kv, 2, heads.page_size, ops.kv_width(heads.size), dtype=ops.kv_dtype
+    )
+    qkv = empty(ops, len(batch.positions), heads.qkv_width)
+    ops.head_norm(qkv, empty(ops, heads.queries + heads.kv, heads.size, dtype=torch.float32), 1e-6)
+    rope = empty(ops, 8, int(heads.size * model.turned), dtype=torch.float32)
+    queries = ops.rope_and_store(qkv, rope, kv[:, layer], batch)
+    scale, window = heads.size**-0.5, model.window * layer
+    ops.attention(queries, kv[:, layer], batch, scale, window, model.softcap)
+
+
+def attend_to_latents(ops, model, batch, skew):
+    heads, tokens = model.heads, len(batch.positions)
+    kv = empty(ops, 2, 2, heads.page_size, model.latent + heads.size)[:, skew % 2]
+    latent, key = empty(ops, tokens, kv.shape[2]).split([model.latent, heads.size], dim=1)
+    rotated = empty(ops, tokens, heads.queries * heads.size)
+    rope = empty(ops, 8, heads.size, dtype=torch.float32)
+    rotated = ops.rope_and_store_latent(rotated, latent, key, rope, kv, batch)
+    absorbing = matrix(ops, replace(model, weights=None), model.latent, 128, heads.queries)
+    queries = ops.head_linear(empty(ops, tokens, heads.queries * 128), absorbing)
+    ops.latent_attention(queries, rotated, kv, batch, heads.queries, 0.1)
+
+
+def consult_experts(ops, model, x, batch, skew):
+    bias = empty(ops, model.experts, dtype=torch.float32) if model.routing.sigmoid else None
+    choices, shares = ops.route(empty(ops, len(x), model.experts), model.routing, bias)
+    pages = empty(ops, 2, 2, model.heads.page_size, model.routing.top_k, dtype=torch.int16)
+    ops.store_choices(choices, pages[:, skew % 2], batch)
+    groups = ops.group(choices, model.experts)
+    stack = matrix(ops, model, 2 * model.mlp, model.hidden, model.experts)
+    y = ops.silu_mul(ops.grouped_linear(ops.take(x, groups.sources), stack, groups))
+    ops.mix(y, groups, shares)
 
 
 def dump(kernel, what):
@@ -149,8 +256,7 @@ def describe(name, kernel):
 
 def build(model, dtype, capability):
     variants = compile_instead_of_launching(capability)
-    ops = CudaOps(CPU, dtype)
-    ops.chip = Chip(capability, processors=132)
+    ops = open_ops(model, dtype, capability)
     step(ops, model, WARM_UP, skew=0)
     warmed = set(variants)
     for skew, spans in enumerate(TRAFFIC):

@@ -5,13 +5,13 @@ import torch
 
 triton = pytest.importorskip("triton")
 
-from engine_kernels.cuda import CudaOps  # noqa: E402
-from tests.kernels.builds import MODELS, step  # noqa: E402
+from tests.kernels.builds import MODELS, open_ops, step  # noqa: E402
 
 
-def test_launches_depend_on_neither_contents_nor_context_length(monkeypatch):
-    # Meta tensors have no contents, so any attempt to read one back raises.
-    ops = CudaOps(torch.device("meta"), torch.bfloat16)
+@pytest.mark.parametrize("name", ["llama-lora", "llama-int4", "gemma-int8", "deepseek"])
+def test_launches_depend_on_neither_contents_nor_context_length(monkeypatch, name):
+    # Its tensors have no contents, so any attempt to read one back raises.
+    ops = open_ops(MODELS[name], torch.bfloat16, 90)
 
     def launches(spans):
         seen = []
@@ -23,9 +23,10 @@ def test_launches_depend_on_neither_contents_nor_context_length(monkeypatch):
             return record
 
         monkeypatch.setattr(triton.KernelInterface, "__getitem__", recorder)
-        step(ops, MODELS["llama-8b"], spans, skew=0)
+        step(ops, MODELS[name], spans, skew=2)
         return seen
 
+    launches([(0, 1), (0, 1)])  # The first step has more, which only compile.
     short = launches([(0, 1), (3, 4)])
     assert short
     assert short == launches([(30000, 30001), (500, 501)])

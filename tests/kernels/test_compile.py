@@ -14,19 +14,24 @@ from tests.kernels.builds import MODELS
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227}
 HALVES = ("bfloat16", "float16")
-QUICK = [("llama-8b", dtype, chip) for dtype in HALVES for chip in (80, 90)]
+QUICK = [("llama-8b", "bfloat16", 90), ("deepseek", "bfloat16", 90), ("llama-fp8", "float16", 80)]
+PLAIN = [
+    name for name, model in MODELS.items() if not (model.weights or model.experts or model.rank)
+]
 WIDE = [
-    *((model, "bfloat16", chip) for model in MODELS for chip in (80, 86, 90)),
-    *((model, "float16", 89) for model in ("llama-8b", "gemma-9b")),
+    *((model, "bfloat16", chip) for model in MODELS for chip in (86, 90)),
+    *((model, "bfloat16", 80) for model in PLAIN),
+    *(("llama-8b", "float16", chip) for chip in (80, 89, 90)),
+    ("gemma-9b", "float16", 89),
     *((model, "float32", chip) for model in ("llama-8b", "gemma-9b") for chip in (86, 90)),
 ]
 
 
-def over(keep=lambda dtype, chip: True):
+def over(keep=lambda model, dtype, chip: True):
     targets = [
         pytest.param(target, marks=() if target in QUICK else pytest.mark.full)
         for target in dict.fromkeys(QUICK + WIDE)
-        if keep(*target[1:])
+        if keep(MODELS[target[0]], *target[1:])
     ]
     return pytest.mark.parametrize("target", targets, ids=lambda t: "{}-{}-sm{}".format(*t))
 
@@ -60,21 +65,26 @@ def test_one_mixed_step_compiles_all_that_any_step_launches(target):
     assert [build["name"] for build in builds(target) if build["late"]] == []
 
 
-@over(lambda dtype, chip: dtype in HALVES and chip == 90)
+@over(lambda model, dtype, chip: dtype in HALVES and chip == 90)
 def test_no_loop_spills_registers(target):
     for build in builds(target):
+        if MODELS[target[0]].latent and build["name"] in ("decode", "prefill"):
+            # 64 rows of sums take half the registers, and a few addresses are read back.
+            assert not loops_over(build, "STL") and build["spilled_bytes"] <= 256, build["name"]
+            continue
         assert not loops_over(build, ("LDL", "STL")), build["name"]
         # Triton 3.6 parks a few of prefill's output addresses until its loops have ended.
         assert build["spilled_bytes"] <= 64, build["name"]
 
 
-@over(lambda dtype, chip: dtype in HALVES)
+@over(lambda model, dtype, chip: dtype in HALVES)
 def test_attention_uses_the_matrix_units(target):
-    assert loops_over(*named(target, "decode"), "HMMA")
-    assert loops_over(*named(target, "prefill"), "HGMMA" if target[2] == 90 else "HMMA")
+    assert loops_over(*named(target, "decode"), ("HMMA", "HGMMA"))
+    for build in named(target, "prefill", *[] if MODELS[target[0]].latent else ["attend_together"]):
+        assert loops_over(build, "HGMMA" if target[2] == 90 else "HMMA"), build["name"]
 
 
-@over(lambda dtype, chip: dtype in HALVES)
+@over(lambda model, dtype, chip: dtype in HALVES)
 def test_attention_copies_pages_16_bytes_at_a_time_while_it_computes(target):
     for build in named(target, "decode", "prefill"):
         # A block of the tiny model's heads does not hold 16 bytes for each thread.
@@ -83,9 +93,21 @@ def test_attention_copies_pages_16_bytes_at_a_time_while_it_computes(target):
         assert build["copies_left_in_flight"] >= 2, build["name"]
 
 
-@pytest.mark.parametrize("dtype", HALVES)
-def test_row_kernels_move_16_bytes_at_a_time(dtype):
-    for build in named(("llama-8b", dtype, 90), "rms_norm", "silu_mul", "rope_and_store"):
+@over(lambda model, dtype, chip: model.weights or model.experts or model.rank)
+def test_products_copy_all_that_they_read_ahead_of_the_matrix_units(target):
+    found = [build for build in builds(target) if build["name"].startswith("multiply")]
+    assert found
+    for build in found:
+        if MODELS[target[0]].rank and not build["looped"]:
+            continue  # An adapter's second product is a single step.
+        assert loops_over(build, ("HMMA", "HGMMA")), build["name"]
+        assert any(".128" in copy for copy in loops_over(build, "LDGSTS")), build["name"]
+        assert not loops_over(build, ("LDG.", "I2F", "STS")), build["name"]
+
+
+@over(lambda model, dtype, chip: model == MODELS["llama-8b"] and dtype in HALVES and chip == 90)
+def test_row_kernels_move_16_bytes_at_a_time(target):
+    for build in named(target, "rms_norm", "head_norm", "gate", "rope_and_store"):
         narrow = {access for access in build["memory_accesses"] if ".v4." not in access}
         assert narrow <= {"ld.global.b32"}, build["name"]  # Positions and slots.
 

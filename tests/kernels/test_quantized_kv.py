@@ -31,8 +31,6 @@ def kv_format(request):
 
 @pytest.fixture
 def quantized(ops, kv_format):
-    if ops.name == "cuda":
-        pytest.skip("its kernels take no quantized pages")
     return with_kv_format(ops, kv_format)
 
 

@@ -101,8 +101,6 @@ def test_sets_with_a_window_or_a_softcap(ops, window, softcap):
 
 @pytest.mark.parametrize("kv_format", ["int8", "fp8", "int4"])
 def test_sets_over_quantized_pages(ops, kv_format):
-    if ops.name == "cuda":
-        pytest.skip("its kernels take no quantized pages")
     ops = with_kv_format(ops, kv_format)
     check(ops, Step(ops, Heads(2, 1, 32), [(9, [1, 20, 7])]))
 

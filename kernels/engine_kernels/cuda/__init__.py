@@ -1,4 +1,4 @@
-"""Triton kernels for NVIDIA GPUs. Matrix products and row lookups stay with torch.
+"""Triton kernels for NVIDIA GPUs. Plain matrix products and row lookups stay with torch.
 
 Two rules hold for every launch here.
 
@@ -8,17 +8,21 @@ is read back from the device.
 It never compiles while serving. Triton builds a new variant whenever an integer becomes 1 or a
 multiple of 16, or a pointer gains or loses 16-byte alignment, so each kernel opts out of that for
 all arguments that change from step to step. Only activations and pages are expected to stay
-aligned, which their sizes ensure.
+aligned, which their sizes ensure. Where a step's size chooses among kernels, the first call
+compiles them all.
 """
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from engine_kernels.cuda import attention, rope_store, rowwise, sampling
+from engine_kernels.cuda import packing, products, rope_store, routing, rowwise, sampling
+from engine_kernels.cuda.attention import Attention, latent_heads, paged_heads
 from engine_kernels.cuda.tiling import Chip
-from engine_kernels.ops import Batch, Sampling
+from engine_kernels.ops import Batch, Groups, Routing, Sampling
 from engine_kernels.reference import ReferenceOps
-from engine_kernels.weights import Format
+from engine_kernels.weights import Format, Matrix, Weight
 
 
 class CudaOps(ReferenceOps):
@@ -32,14 +36,59 @@ class CudaOps(ReferenceOps):
         super().__init__(device, dtype, kv_format)
         self.chip = Chip.of(device)
 
+    def pack(self, weight: Weight) -> Matrix:
+        return packing.pack(weight, self.device, self.weight_dtype)
+
+    def stack(self, weights: Sequence[Weight]) -> Matrix:
+        return packing.stack(weights, self.device, self.weight_dtype)
+
+    def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
+        if not table.format:
+            return super().embed(table, tokens)
+        return packing.widen_rows(table, tokens, self.activation_dtype, ordered=True)
+
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+        if not weight.format:
+            return super().linear(x, weight, bias)
+        return products.quantized_linear(self.chip, x, weight, bias)
+
+    def grouped_linear(self, x: Tensor, stack: Matrix, groups: Groups) -> Tensor:
+        return products.grouped_linear(self.chip, x, stack, groups.starts)
+
+    def head_linear(self, x: Tensor, stack: Matrix) -> Tensor:
+        return products.head_linear(x, stack)
+
+    def scale(self, x: Tensor, factor: float, softcap: float = 0.0) -> None:
+        rowwise.scale(x, factor, softcap)
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, add: Tensor | None = None) -> Tensor:
         return rowwise.rms_norm(x, weight, eps, add)
 
+    def head_norm(self, x: Tensor, weight: Tensor, eps: float) -> None:
+        rowwise.head_norm(x, weight, eps)
+
     def silu_mul(self, x: Tensor) -> Tensor:
-        return rowwise.silu_mul(x)
+        return rowwise.gate(x, gelu=False)
+
+    def gelu_mul(self, x: Tensor) -> Tensor:
+        return rowwise.gate(x, gelu=True)
+
+    def route(self, logits: Tensor, rule: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        return routing.route(logits, rule, bias)
+
+    def group(self, choices: Tensor, count: int) -> Groups:
+        return routing.group(choices, count)
+
+    def mix(
+        self, x: Tensor, groups: Groups, shares: Tensor | None, into: Tensor | None = None
+    ) -> Tensor:
+        return routing.mix(x, groups, shares, into)
+
+    def store_choices(self, choices: Tensor, pages: Tensor, batch: Batch) -> None:
+        routing.store_choices(choices, pages, batch)
 
     def rope_and_store(self, qkv: Tensor, rope: Tensor, kv: Tensor, batch: Batch) -> Tensor:
-        return rope_store.rope_and_store(qkv, rope, kv, batch)
+        return rope_store.rope_and_store(qkv, rope, kv, batch, self.head_size(kv), self.kv_format)
 
     def attention(
         self,
@@ -50,7 +99,19 @@ class CudaOps(ReferenceOps):
         window: int = 0,
         softcap: float = 0.0,
     ) -> Tensor:
-        return attention.attention(self.chip, queries, kv, batch, scale, window, softcap)
+        heads = paged_heads(queries, kv, self.head_size(kv), self.kv_format, scale, softcap)
+        return Attention(self.chip, heads, queries, None, kv, batch, window).run()
+
+    def rope_and_store_latent(
+        self, queries: Tensor, latent: Tensor, key: Tensor, rope: Tensor, kv: Tensor, batch: Batch
+    ) -> Tensor:
+        return rope_store.rope_and_store_latent(queries, latent, key, rope, kv, batch)
+
+    def latent_attention(
+        self, queries: Tensor, rotated: Tensor, kv: Tensor, batch: Batch, heads: int, scale: float
+    ) -> Tensor:
+        shape = latent_heads(queries, kv, heads, scale)
+        return Attention(self.chip, shape, queries, rotated, kv, batch).run()
 
     def sample(self, logits: Tensor, how: Sampling, tokens: Tensor, logprobs: Tensor) -> None:
         sampling.sample(logits, how, tokens, logprobs)

@@ -1,97 +1,181 @@
 """Launching attention: once for a batch's decodes, and once for its prefills."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from engine_kernels.cuda import tiling
 from engine_kernels.cuda.attention_kernels import attend, merge
-from engine_kernels.cuda.tiling import MAX_WAYS, Chip, power_of_two
+from engine_kernels.cuda.shared_prefix import attend_together
+from engine_kernels.cuda.tiling import (
+    MAX_WAYS,
+    Chip,
+    Heads,
+    Split,
+    Tile,
+    ceil_div,
+    is_new,
+    power_of_two,
+)
 from engine_kernels.ops import Batch
+from engine_kernels.weights import Format
 
 NO_WINDOW = 2**30
+LOG2_E = math.log2(math.e)
 
 
-def attention(
-    chip: Chip,
-    queries: Tensor,
-    kv: Tensor,
-    batch: Batch,
-    scale: float,
-    window: int,
-    softcap: float,
-) -> Tensor:
-    _, kv_heads, _, page_size, head_size = kv.shape
-    tokens, heads = queries.shape[0], queries.shape[1] // head_size
-    sequences, group = batch.lengths.shape[0], heads // kv_heads
-    out = queries.new_empty(queries.shape)
+def paged_heads(
+    queries: Tensor, kv: Tensor, size: int, kind: Format | None, scale: float, softcap: float
+) -> Heads:
+    _, kv_heads, _, page_size, width = kv.shape
+    group, dims = queries.shape[1] // (size * kv_heads), power_of_two(size)
+    return Heads(
+        kv_heads, group, size, dims, page_size, width, scale * LOG2_E, softcap * LOG2_E, kind
+    )
 
-    def launch(decoding: bool) -> None:
-        if decoding:
-            first, rows = 0, batch.decodes * heads
-            tile = tiling.decode_tile(group, head_size, kv.dtype)
-            programs = batch.decodes * kv_heads
-            split = tiling.decode_split(chip, programs)
-        else:
-            first, rows = batch.decodes, (tokens - batch.decodes) * heads
-            tile = tiling.prefill_tile(chip, head_size, kv.dtype)
-            # An upper bound: each sequence may end in a partial tile.
-            programs = (rows // kv_heads // tile.rows + sequences - first) * kv_heads
-            split = tiling.prefill_split(chip, programs)
 
-        shared_rows = rows if split.ways > 1 else 0
-        parts = out.new_empty((shared_rows, split.ways, head_size), dtype=torch.float32)
-        log_totals = parts.new_empty((shared_rows, split.ways))
-        part_counts = batch.lengths.new_empty(shared_rows)
-        attend[(programs, split.ways)](
-            out,
-            parts,
-            log_totals,
-            part_counts,
-            queries,
-            kv,
-            batch.query_starts,
-            batch.lengths,
+def latent_heads(queries: Tensor, kv: Tensor, heads: int, scale: float) -> Heads:
+    (_, page_size, width), size = kv.shape, queries.shape[1] // heads
+    rotated = {"rotated": width - size, "rotated_dims": max(power_of_two(width - size), 16)}
+    return Heads(1, heads, size, power_of_two(size), page_size, width, scale * LOG2_E, **rotated)
+
+
+class _Parts(NamedTuple):
+    """Room for what each run of keys adds to each row."""
+
+    means: Tensor
+    log_totals: Tensor
+    counts: Tensor
+    prefixes: Tensor
+    """[decodes, 2]: the keys that shared-prefix attention took, and the parts that it left."""
+
+
+class Attention:
+    def __init__(
+        self,
+        chip: Chip,
+        heads: Heads,
+        queries: Tensor,
+        rotated: Tensor | None,
+        kv: Tensor,
+        batch: Batch,
+        window: int = 0,
+    ) -> None:
+        self._chip, self._heads, self._batch = chip, heads, batch
+        self._queries, self._rotated, self._kv = queries, rotated, kv
+        self._window = min(window or NO_WINDOW, NO_WINDOW)
+        self._out = queries.new_empty(queries.shape)
+
+    def run(self) -> Tensor:
+        if self._batch.decodes:
+            self._decodes()
+        if self._batch.decodes < len(self._batch.lengths):
+            self._prefills()
+        return self._out
+
+    def _decodes(self) -> None:
+        heads, batch, dtype = self._heads, self._batch, self._queries.dtype
+        tile = tiling.decode_tile(self._chip, heads, dtype)
+        programs = batch.decodes * heads.kv * ceil_div(heads.group, tile.rows)
+        split = tiling.decode_split(self._chip, heads, programs)
+        together = tiling.shared_tile(self._chip, heads, dtype)
+        if self._window < NO_WINDOW:  # Each member would see a different piece of the prefix.
+            together = None
+        sharing = batch.common is not None and 1 < batch.decodes <= tiling.MAX_SHARING_DECODES
+        slots = split.ways + (tiling.MAX_SHARED_RUNS if together and sharing else 0)
+        parts = self._parts(batch.decodes, slots)
+        if together and (sharing or is_new("shared", self._chip, heads, dtype)):
+            self._shared_prefixes(together, parts, batch.decodes if sharing else 0)
+        self._attend(tile, programs, split, parts, decoding=True)
+
+    def _prefills(self) -> None:
+        heads, batch = self._heads, self._batch
+        tokens, sequences = len(self._queries) - batch.decodes, len(batch.lengths) - batch.decodes
+        tile = tiling.prefill_tile(self._chip, heads, self._queries.dtype)
+        # An upper bound: each sequence may end in a partial tile.
+        programs = (tokens * heads.group // tile.rows + sequences) * heads.kv
+        split = tiling.prefill_split(self._chip, programs)
+        self._attend(tile, programs, split, self._parts(tokens, split.ways), decoding=False)
+
+    def _parts(self, tokens: int, slots: int) -> _Parts:
+        rows = tokens * self._heads.kv * self._heads.group if slots > 1 else 0
+        means = self._out.new_empty((rows, slots, self._heads.size), dtype=torch.float32)
+        ints = self._batch.lengths.new_empty
+        return _Parts(means, means.new_empty(rows, slots), ints(rows), ints(self._batch.decodes, 2))
+
+    def _shared_prefixes(self, tile: Tile, parts: _Parts, decodes: int) -> None:
+        heads, batch, processors = self._heads, self._batch, self._chip.processors
+        wanted = ceil_div(2 * processors, heads.kv)
+        # Upper bounds: a set has two members or more, and a tile's last run may be short.
+        tiles = decodes // 2 + ceil_div(decodes, tile.rows // heads.group)
+        runs = min(wanted + tiles, tiles * tiling.MAX_SHARED_RUNS)
+        attend_together[(runs * heads.kv,)](
+            parts.means,
+            parts.log_totals,
+            parts.prefixes,
+            self._queries,
+            self._kv,
+            batch.lengths if batch.common is None else batch.common,
             batch.page_starts,
             batch.pages,
-            queries.stride(0),
-            kv.stride(0),
-            first,
-            sequences,
-            min(window or NO_WINDOW, NO_WINDOW),
-            split.shortest // tile.keys,
-            SCALE=scale * math.log2(math.e),
-            SOFTCAP=softcap * math.log2(math.e),
-            KV_HEADS=kv_heads,
-            GROUP=group,
-            HEAD_SIZE=head_size,
-            PAGE_SIZE=page_size,
-            DECODING=decoding,
+            self._queries.stride(0),
+            self._kv.stride(0),
+            decodes,
+            parts.means.shape[1],
+            wanted,
+            ceil_div(tiling.LEAST_SHARED_SAVING * processors, heads.kv),
+            HEADS=heads,
             ROWS=tile.rows,
             KEYS=tile.keys,
-            DIMS=power_of_two(head_size),
+            MAX_DECODES=tiling.MAX_SHARING_DECODES,
+            MAX_RUNS=tiling.MAX_SHARED_RUNS,
             num_warps=tile.warps,
             num_stages=tile.stages,
             enable_fp_fusion=True,
         )
-        if shared_rows:
+
+    def _attend(
+        self, tile: Tile, programs: int, split: Split, parts: _Parts, decoding: bool
+    ) -> None:
+        heads, batch, rotated = self._heads, self._batch, self._rotated
+        first, (rows, slots) = 0 if decoding else batch.decodes, parts.log_totals.shape
+        attend[(programs, split.ways)](
+            self._out,
+            *parts,
+            self._queries,
+            rotated,
+            self._kv,
+            batch.query_starts,
+            batch.lengths,
+            batch.page_starts,
+            batch.pages,
+            self._queries.stride(0),
+            0 if rotated is None else rotated.stride(0),
+            self._kv.stride(0),
+            first,
+            len(batch.lengths),
+            self._window,
+            split.shortest // tile.keys,
+            slots,
+            HEADS=heads,
+            DECODING=decoding,
+            ROWS=tile.rows,
+            KEYS=tile.keys,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            enable_fp_fusion=True,
+        )
+        if rows:
             merge[(rows,)](
-                out,
-                parts,
-                log_totals,
-                part_counts,
-                first * heads,
-                split.ways,
-                HEAD_SIZE=head_size,
-                DIMS=power_of_two(head_size),
-                MAX_WAYS=MAX_WAYS,
-                num_warps=2,
+                self._out,
+                *parts[:3],
+                first * heads.kv * heads.group,
+                slots,
+                HEAD_SIZE=heads.size,
+                DIMS=heads.dims,
+                MAX_WAYS=power_of_two(MAX_WAYS + tiling.MAX_SHARED_RUNS),
+                num_warps=max(heads.dims // 64, 2),
                 enable_fp_fusion=True,
             )
-
-    if batch.decodes:
-        launch(decoding=True)
-    if batch.decodes < sequences:
-        launch(decoding=False)
-    return out

@@ -10,11 +10,13 @@ because a captured grid cannot change. Each then leaves a part, and `merge` comb
 import triton
 import triton.language as tl
 
+from engine_kernels.cuda.blocks import fold, load_queries, load_rows, no_keys, within
+
 
 @triton.jit(
     do_not_specialize=[
         *("query_starts", "lengths", "page_starts", "pages"),
-        *("first", "sequences", "window", "shortest_run"),
+        *("first", "sequences", "window", "shortest_run", "part_slots"),
     ]
 )
 def attend(
@@ -22,36 +24,46 @@ def attend(
     parts: tl.tensor,
     log_totals: tl.tensor,
     part_counts: tl.tensor,
+    prefixes: tl.tensor,
     queries: tl.tensor,
+    rotated: tl.tensor | None,
     kv: tl.tensor,
     query_starts: tl.tensor,
     lengths: tl.tensor,
     page_starts: tl.tensor,
     pages: tl.tensor,
     query_stride: tl.tensor,
+    rotated_stride: tl.tensor,
     page_stride: tl.tensor,
     first: tl.tensor,
     sequences: tl.tensor,
     window: tl.tensor,
     shortest_run: tl.tensor,
-    SCALE: tl.constexpr,
-    SOFTCAP: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
+    part_slots: tl.tensor,
+    HEADS: tl.constexpr,
     DECODING: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
-    DIMS: tl.constexpr,
 ) -> None:
-    """Attend one tile to one run of its keys. `first` sequences, of a token each, are skipped."""
+    """Attend one tile to one run of its keys. `first` sequences, of a token each, are skipped.
+
+    A row has `part_slots` for its parts. If that is more than this grid can fill, then
+    `attend_together` has gone before, and `prefixes` says what it did.
+    """
+    KV_HEADS: tl.constexpr = HEADS.kv
+    GROUP: tl.constexpr = HEADS.group
+    HEAD_SIZE: tl.constexpr = HEADS.size
     kv_head = tl.program_id(0) % KV_HEADS
     way, ways = tl.program_id(1), tl.num_programs(1)
     if DECODING:
-        sequence = tl.program_id(0) // KV_HEADS
-        first_token, tokens, first_row = sequence, 1, 0
+        TILES: tl.constexpr = (GROUP + ROWS - 1) // ROWS
+        tile = tl.program_id(0) // KV_HEADS
+        sequence, first_row = tile // TILES, tile % TILES * ROWS
+        first_token, tokens = sequence, 1
+        keys_done = tl.load(prefixes + 2 * sequence, part_slots > ways, 0)
+        parts_done = tl.load(prefixes + 2 * sequence + 1, part_slots > ways, 0)
     else:
+        keys_done, parts_done = 0, 0
         # A prompt's last tiles see the most keys, so they go first.
         tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
         sequence, first_row = _locate(tile, query_starts, first, sequences, GROUP, ROWS)
@@ -66,7 +78,7 @@ def attend(
     # From here on, ranges count blocks of keys.
     earliest = length - tokens + first_row // GROUP
     latest = tl.minimum(length - tokens + (first_row + ROWS - 1) // GROUP, length - 1)
-    oldest = tl.maximum(earliest - window + 1, 0)
+    oldest = tl.maximum(earliest - window + 1, keys_done)
     blocks = (latest + KEYS) // KEYS - oldest // KEYS
     run = tl.maximum((blocks + ways - 1) // ways, shortest_run)
     if way > 0 and way * run >= blocks:
@@ -77,18 +89,16 @@ def attend(
     # Rows count from the tile's first token, so that only scalars need 64 bits of register.
     tile_token = (first_token + first_row // GROUP).to(tl.int64)
     row = first_row % GROUP + tl.arange(0, ROWS)
-    dim = tl.arange(0, DIMS)[None, :]
     token, head = row // GROUP, row % GROUP
     position = earliest + token
     real = position < length
-    inside = real[:, None] & (dim < HEAD_SIZE)
     queries += tile_token * query_stride + kv_head * (GROUP * HEAD_SIZE)
-    q = tl.load(queries + (token * query_stride + head * HEAD_SIZE)[:, None] + dim, inside, 0.0)
-    kv += kv_head * (2 * PAGE_SIZE * HEAD_SIZE)
-
-    mixed = tl.zeros((ROWS, DIMS), tl.float32)
-    total = tl.zeros((ROWS,), tl.float32)
-    peak = tl.full((ROWS,), -1e30, tl.float32)  # Finite, since a row may see none of this run.
+    q = load_queries(queries + (token * query_stride + head * HEAD_SIZE), real, HEADS)
+    if rotated is not None:
+        rotated += tile_token * rotated_stride + (token * rotated_stride + head * HEADS.rotated)
+        rotated = load_rows(rotated, real, HEADS.rotated, HEADS.rotated_dims)
+    kv += kv_head * (2 * HEADS.page_size * HEADS.width)
+    mixed, total, peak = no_keys(ROWS, HEADS.dims)
 
     # Blocks that every row sees whole need no mask. A decode waits on memory, not on masks, and
     # would only lose by starting a second pipeline.
@@ -98,28 +108,32 @@ def attend(
         clear = tl.maximum(tl.minimum((earliest + 1) // KEYS, end) - clear_start, 0)
         for block in range(clear_start, clear_start + clear):
             key = block * KEYS + tl.arange(0, KEYS)
-            k, v = _gather(kv, table, page_stride, key, None, HEAD_SIZE, PAGE_SIZE, DIMS)
-            mixed, total, peak = _fold(mixed, total, peak, q, k, v, None, SCALE, SOFTCAP)
+            mixed, total, peak = fold(
+                mixed, total, peak, q, rotated, kv, table, page_stride, key, None, None, HEADS
+            )
 
     # The blocks on either side of those: the window's edge and the diagonal.
     for edge in range(start, end - clear):
         key = tl.where(edge < clear_start, edge, edge + clear) * KEYS + tl.arange(0, KEYS)
-        wanted = _within(key - oldest, latest + 1 - oldest)
-        k, v = _gather(kv, table, page_stride, key, wanted, HEAD_SIZE, PAGE_SIZE, DIMS)
-        visible = _within(position[:, None] - key[None, :], window)
-        mixed, total, peak = _fold(mixed, total, peak, q, k, v, visible, SCALE, SOFTCAP)
+        wanted = within(key - oldest, latest + 1 - oldest)
+        visible = within(position[:, None] - key[None, :], window)
+        mixed, total, peak = fold(
+            mixed, total, peak, q, rotated, kv, table, page_stride, key, wanted, visible, HEADS
+        )
 
     mixed *= tl.where(total > 0, 1 / total, 0.0)[:, None]
+    dim = tl.arange(0, HEADS.dims)[None, :]
+    inside = real[:, None] & (dim < HEAD_SIZE)
     out_row = token * (KV_HEADS * GROUP) + head
     out_base = (tile_token * KV_HEADS + kv_head) * GROUP
     shared_base = out_base - first * (KV_HEADS * GROUP)
-    runs = tl.maximum((blocks + run - 1) // run, 1)
-    if ways > 1 and way == 0:
+    runs = parts_done + tl.maximum((blocks + run - 1) // run, 1)
+    if part_slots > 1 and way == 0:
         tl.store(part_counts + shared_base + out_row, runs, real)
     if runs == 1:
         tl.store(out + out_base * HEAD_SIZE + (out_row[:, None] * HEAD_SIZE + dim), mixed, inside)
     else:
-        part = (shared_base.to(tl.int32) + out_row) * ways + way
+        part = (shared_base.to(tl.int32) + out_row) * part_slots + parts_done + way
         tl.store(parts + (part[:, None] * HEAD_SIZE + dim), mixed, inside)
         tl.store(log_totals + part, peak + tl.log2(total), real)
 
@@ -147,61 +161,6 @@ def _locate(
         sequence += tl.sum(begun.to(tl.int32))
         first_tile = tl.maximum(first_tile, tl.max(tl.where(begun, starts, 0)))
     return sequence, (tile - first_tile) * ROWS
-
-
-@triton.jit
-def _within(x: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    """0 <= x < limit, in one comparison."""
-    return x.to(tl.uint32) < limit.to(tl.uint32)
-
-
-@triton.jit
-def _gather(
-    kv: tl.tensor,
-    table: tl.tensor,
-    page_stride: tl.tensor,
-    key: tl.tensor,
-    wanted: tl.tensor | None,
-    HEAD_SIZE: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
-    DIMS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Keys and values by position. Unwanted ones are zeros: a zero weight cannot cancel a NaN."""
-    dim = tl.arange(0, DIMS)[None, :]
-    inside = dim < HEAD_SIZE
-    if wanted is not None:
-        inside &= wanted[:, None]
-    key = key.to(tl.uint32)  # Makes the division a shift.
-    page = tl.load(table + key // PAGE_SIZE, wanted).to(tl.int64)
-    keys = kv + (page * page_stride + key % PAGE_SIZE * HEAD_SIZE)[:, None] + dim
-    return tl.load(keys, inside, 0.0), tl.load(keys + PAGE_SIZE * HEAD_SIZE, inside, 0.0)
-
-
-@triton.jit
-def _fold(
-    mixed: tl.tensor,
-    total: tl.tensor,
-    peak: tl.tensor,
-    q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    visible: tl.tensor | None,
-    SCALE: tl.constexpr,
-    SOFTCAP: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Add a block of keys to the weighted sum and the total weight, both relative to `peak`."""
-    scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-    if SOFTCAP > 0:
-        scores = 1 - 2 / (tl.exp(scores * (2 * SCALE / SOFTCAP)) + 1)  # tanh
-    if visible is not None:
-        scores = tl.where(visible, scores, -float("inf"))
-    # Applied this late, the factor fuses with the subtraction into one instruction.
-    FACTOR: tl.constexpr = SOFTCAP if SOFTCAP > 0 else SCALE
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * FACTOR)
-    weights = tl.exp2(scores * FACTOR - new_peak[:, None])
-    fade = tl.exp2(peak - new_peak)
-    mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
-    return mixed, total * fade + tl.sum(weights, 1), new_peak
 
 
 @triton.jit(do_not_specialize=["first_row", "ways"])

@@ -6,6 +6,8 @@ from torch import Tensor
 
 from engine_kernels.cuda.tiling import ceil_div, power_of_two
 
+COLUMNS_PER_PROGRAM = 1024
+
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, add: Tensor | None) -> Tensor:
     rows, width = x.shape
@@ -52,23 +54,110 @@ def _rms_norm(
     tl.store(out + row * WIDTH + columns, normalized * gains, inside)
 
 
-def silu_mul(x: Tensor) -> Tensor:
-    rows, width, block = x.shape[0], x.shape[1] // 2, 1024
+def head_norm(x: Tensor, weight: Tensor, eps: float) -> None:
+    (heads, head_size), rows = weight.shape, len(x)
+    dims = power_of_two(head_size)
+    together = max(2048 // dims, 1)
+    _head_norm[(ceil_div(rows * heads, together),)](
+        x,
+        weight,
+        rows,
+        x.stride(0),
+        eps,
+        HEADS=heads,
+        HEAD_SIZE=head_size,
+        TOGETHER=together,
+        DIMS=dims,
+        enable_fp_fusion=True,
+    )
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _head_norm(
+    x: tl.tensor,
+    weight: tl.tensor,
+    rows: tl.tensor,
+    x_stride: tl.tensor,
+    eps: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    TOGETHER: tl.constexpr,
+    DIMS: tl.constexpr,
+) -> None:
+    index = tl.program_id(0) * TOGETHER + tl.arange(0, TOGETHER)[:, None]
+    dim = tl.arange(0, DIMS)[None, :]
+    row, column = (index // HEADS).to(tl.int64), index % HEADS * HEAD_SIZE + dim
+    inside = (row < rows) & (dim < HEAD_SIZE)
+    values = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values, 1) / HEAD_SIZE + eps)[:, None]
+    tl.store(x + row * x_stride + column, values * tl.load(weight + column, inside), inside)
+
+
+def gate(x: Tensor, gelu: bool) -> Tensor:
+    rows, width = x.shape[0], x.shape[1] // 2
     out = x.new_empty(rows, width)
-    _silu_mul[(rows * ceil_div(width, block),)](
-        out, x, x.stride(0), WIDTH=width, BLOCK=block, enable_fp_fusion=True
+    _gate[(rows * ceil_div(width, COLUMNS_PER_PROGRAM),)](
+        out,
+        x,
+        x.stride(0),
+        GELU=gelu,
+        WIDTH=width,
+        BLOCK=COLUMNS_PER_PROGRAM,
+        enable_fp_fusion=True,
     )
     return out
 
 
 @triton.jit
-def _silu_mul(
-    out: tl.tensor, x: tl.tensor, x_stride: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+def _gate(
+    out: tl.tensor,
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    GELU: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    blocks = tl.cdiv(WIDTH, BLOCK)
-    row = (tl.program_id(0) // blocks).to(tl.int64)
-    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    row, columns = row_and_columns(WIDTH, BLOCK)
     inside = columns < WIDTH
     gate = tl.load(x + row * x_stride + columns, inside).to(tl.float32)
     up = tl.load(x + row * x_stride + WIDTH + columns, inside).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+    # (1 + tanh(z)) / 2 is the sigmoid of 2z.
+    logit = 1.5957691216057308 * gate * (1 + 0.044715 * gate * gate) if GELU else gate
+    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(logit) * up, inside)
+
+
+def scale(x: Tensor, factor: float, softcap: float) -> None:
+    rows, width = x.shape
+    _scale[(rows * ceil_div(width, COLUMNS_PER_PROGRAM),)](
+        x,
+        x.stride(0),
+        float(factor),
+        SOFTCAP=float(softcap),
+        WIDTH=width,
+        BLOCK=COLUMNS_PER_PROGRAM,
+        enable_fp_fusion=True,
+    )
+
+
+@triton.jit
+def _scale(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    factor: tl.tensor,
+    SOFTCAP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, columns = row_and_columns(WIDTH, BLOCK)
+    values = tl.load(x + row * x_stride + columns, columns < WIDTH).to(tl.float32) * factor
+    if SOFTCAP > 0:
+        values = SOFTCAP * (1 - 2 / (tl.exp(values * (2 / SOFTCAP)) + 1))  # tanh
+    tl.store(x + row * x_stride + columns, values, columns < WIDTH)
+
+
+@triton.jit
+def row_and_columns(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's share, where the grid has a program for each block of each row."""
+    BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    row = (tl.program_id(0) // BLOCKS).to(tl.int64)
+    return row, tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)

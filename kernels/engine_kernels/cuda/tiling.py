@@ -1,11 +1,30 @@
-"""How attention is cut into programs for a given chip. Fixed rules, in place of autotuning."""
+"""How work is cut into programs for a given chip. Fixed rules, in place of autotuning."""
 
 from dataclasses import dataclass
 from functools import cache
 
 import torch
 
+from engine_kernels.weights import Format
+
 MAX_WAYS = 64
+MAX_PRODUCT_WAYS = 16
+MAX_SHARED_RUNS = 16
+MAX_SHARING_DECODES = 1024
+LEAST_SHARED_SAVING = 128
+"""Reads of a key for each processor. Fewer take less time than a pass over the prefixes."""
+
+_met: set[tuple[object, ...]] = set()
+
+
+def is_new(*kind: object) -> bool:
+    """Whether this is the first launch of its kind, and so the time to compile its variants.
+
+    A launch on an empty grid compiles and loads a kernel, and runs nothing.
+    """
+    new = kind not in _met
+    _met.add(kind)
+    return new
 
 
 # Triton's own versions of these two cost microseconds a call, which every launch would pay.
@@ -29,6 +48,31 @@ class Chip:
             return cls(90, processors=4)
         properties = torch.cuda.get_device_properties(device)
         return cls(10 * properties.major + properties.minor, properties.multi_processor_count)
+
+
+@dataclass(frozen=True, slots=True)
+class Heads:
+    """What an attention kernel is compiled for, besides its tile.
+
+    Latent attention has one KV head, whose keys are also its values. Its queries and keys have a
+    second, `rotated` piece.
+    """
+
+    kv: int
+    group: int
+    """Query heads for each KV head."""
+    size: int
+    dims: int
+    """`size`, rounded up to a power of two."""
+    page_size: int
+    width: int
+    """The last axis of `kv`."""
+    scale: float
+    """This and `softcap` are for scores in base 2."""
+    softcap: float = 0.0
+    format: Format | None = None
+    rotated: int = 0
+    rotated_dims: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,20 +102,42 @@ _PORTABLE_PREFILL = {64: Tile(128, 64, 8), 128: Tile(128, 64, 8), 256: Tile(64, 
 
 
 @cache
-def prefill_tile(chip: Chip, head_size: int, dtype: torch.dtype) -> Tile:
+def prefill_tile(chip: Chip, heads: Heads, dtype: torch.dtype) -> Tile:
+    if heads.dims > 256:
+        return _latent_tile(chip, 64, dtype)
     if dtype == torch.float32:
         return Tile(32, 16, 8, stages=1)  # Exact products cannot use the matrix units.
     tiles = _HOPPER_PREFILL if chip.capability == 90 else _PORTABLE_PREFILL
-    return tiles[max(power_of_two(head_size), 64)]
+    return tiles[max(heads.dims, 64)]
 
 
 @cache
-def decode_tile(group: int, head_size: int, dtype: torch.dtype) -> Tile:
+def decode_tile(chip: Chip, heads: Heads, dtype: torch.dtype) -> Tile:
     """Small enough that several programs share a processor and hide each other's waits."""
-    rows = max(power_of_two(group), 16)
+    rows = min(max(power_of_two(heads.group), 16), 64)
+    if heads.dims > 256:
+        return _latent_tile(chip, rows, dtype)
     if dtype == torch.float32:
         return Tile(rows, 16, 8, stages=1)
-    return Tile(rows, 64 if head_size <= 128 else 32, 4)
+    return Tile(rows, 64 if heads.dims <= 128 else 32, 4)
+
+
+def _latent_tile(chip: Chip, rows: int, dtype: torch.dtype) -> Tile:
+    if dtype == torch.float32:
+        return Tile(16, 16, 8, stages=1)
+    if chip.capability == 90 and rows > 32:
+        return Tile(64, 32, 8)
+    return Tile(16, 32, 4)
+
+
+@cache
+def shared_tile(chip: Chip, heads: Heads, dtype: torch.dtype) -> Tile | None:
+    """For a shared prefix, unless one decode's heads nearly fill a tile by themselves."""
+    if heads.rotated or heads.group > 32:
+        return None
+    if dtype == torch.float32:
+        return Tile(64, 16, 8, stages=1)
+    return Tile(64, 64 if heads.dims <= 128 else 32, 4)
 
 
 def prefill_split(chip: Chip, programs: int) -> Split:
@@ -79,7 +145,41 @@ def prefill_split(chip: Chip, programs: int) -> Split:
     return Split(min(max(chip.processors // programs, 1), MAX_WAYS), shortest=512)
 
 
-def decode_split(chip: Chip, programs: int) -> Split:
+def decode_split(chip: Chip, heads: Heads, programs: int) -> Split:
     """Split even a batch that fills the chip, or its longest sequence would finish alone."""
-    ways = min(max(ceil_div(16 * chip.processors, programs), 2), MAX_WAYS)
+    turns = 4 if heads.rotated else 16  # A latent program has a processor to itself.
+    ways = min(max(ceil_div(turns * chip.processors, programs), 2), MAX_WAYS)
     return Split(ways, shortest=128 if programs < chip.processors else 512)
+
+
+@dataclass(frozen=True, slots=True)
+class ProductTile:
+    """One program makes `rows` x `columns` of a product, from `step` inputs at a time."""
+
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+    together: int
+    """How many of its programs a processor has room for."""
+    step: int = 64
+    """Quantized weights have their own."""
+
+
+@cache
+def product_tiles(chip: Chip, kind: Format | None, dtype: torch.dtype) -> tuple[ProductTile, ...]:
+    """From the fewest rows to the most. The first waits on memory, and the last on arithmetic."""
+    if dtype == torch.float32:
+        return (ProductTile(16, 64, 4, stages=2, together=4, step=32),)
+    # With two warps Triton keeps to the older matrix instructions, which unpacking never waits for.
+    few = ProductTile(16, 64, 2, 4, together=8) if kind else ProductTile(16, 64, 4, 4, together=5)
+    some = ProductTile(64, 128, 4, stages=3, together=2)
+    if chip.capability == 90:
+        return few, some, ProductTile(128, 128 if kind else 256, 8, stages=4, together=1)
+    return (few, some) if kind else (few, some, ProductTile(128, 128, 4, stages=3, together=1))
+
+
+def product_ways(chip: Chip, tile: ProductTile, programs: int, steps: int) -> int:
+    """Split the inputs until the chip is full, but leave each run enough to fill its pipeline."""
+    room = chip.processors * tile.together
+    return max(min(room // programs, steps // 4, MAX_PRODUCT_WAYS), 1) if programs else 2

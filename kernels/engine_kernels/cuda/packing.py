@@ -1,0 +1,213 @@
+"""How quantized weights lie on the device, and reading them back.
+
+A row is cut into steps of WORDS 16-bit words. A word holds one code from each of 2 or 4 planes,
+and a plane is WORDS adjacent inputs, so it lies within one group and unpacks without a shuffle.
+
+    data     [steps, outputs, WORDS] of int16. int4 codes are stored plus 8.
+    factors  [outputs] of float32, applied to the finished sums
+    terms    [groups, outputs] of int32, since Triton loads nothing smaller ahead of time. Each is
+             the float32 scale / factor, with the zero in place of its last byte. The smallest
+             groups, if they have no zeros, are paired: two 16-bit ratios to a term. None where
+             the factors say it all.
+    order    [inputs] of int32, or None
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from engine_kernels.cuda.codes import biased, counting, from_fp8, from_int8
+from engine_kernels.cuda.tiling import ceil_div, power_of_two
+from engine_kernels.weights import Format, Matrix, Quantized, Weight
+
+WORDS = tl.constexpr(32)
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """What a kernel is compiled to know of a matrix."""
+
+    format: Format | None
+    outputs: int
+    inputs: int
+    step: int
+    paired: bool = False
+    span: int = 1
+    """How many inputs a term is for."""
+
+    @classmethod
+    def of(cls, matrix: Matrix, plain_step: int = 0) -> "Layout":
+        shape = matrix.outputs, matrix.inputs
+        if not matrix.format:
+            return cls(None, *shape, min(plain_step, max(power_of_two(matrix.inputs), 16)))
+        terms = matrix.extras[1]
+        paired = terms is not None and terms.shape[-2] < ceil_div(matrix.inputs, matrix.group)
+        return cls(matrix.format, *shape, _step(matrix.format), paired, matrix.group << paired)
+
+
+def _step(kind: Format) -> int:
+    return WORDS.value * (4 if kind == "int4" else 2)
+
+
+def pack(weight: Weight, device: torch.device, dtype: torch.dtype) -> Matrix:
+    def own(x: Tensor, kind: torch.dtype) -> Tensor:
+        return torch.empty(x.shape, device=device, dtype=kind).copy_(x)
+
+    outputs, inputs = weight.shape
+    if isinstance(weight, Tensor):
+        return Matrix(own(weight, dtype), outputs, inputs)
+    factors, terms = own(weight.scales[:, 0], torch.float32), None
+    if weight.scales.shape[1] > 1 or weight.zeros is not None:
+        scales = own(weight.scales.T, torch.float32)
+        # Powers of two, so that 16-bit scales stay exact, and no small one is lost to float16.
+        factors = torch.frexp(scales.abs().amax(0)).exponent.float().exp2()
+        terms = _terms(weight, scales / factors, dtype)
+    order = None if weight.order is None else own(weight.order, torch.int32)
+    data = _words(weight.codes.view(torch.uint8).to(device), weight.format)
+    return Matrix(data, outputs, inputs, weight.format, weight.group, (factors, terms, order))
+
+
+def _terms(weight: Quantized, ratios: Tensor, dtype: torch.dtype) -> Tensor:
+    if weight.group == WORDS.value and weight.zeros is None and dtype.itemsize == 2:
+        pairs = F.pad(ratios.to(dtype), (0, 0, 0, len(ratios) % 2)).unflatten(0, (-1, 2))
+        return torch.stack(pairs.unbind(1), dim=2).view(torch.int32).squeeze(2)
+    terms = (ratios.view(torch.int32) + 0x80) & ~0xFF
+    return terms if weight.zeros is None else terms | weight.zeros.T.to(terms) & 0xFF
+
+
+def _words(codes: Tensor, kind: Format) -> Tensor:
+    codes = F.pad(codes, (0, -codes.shape[1] % _step(kind)))
+    planes = codes.unflatten(1, (-1, _step(kind) // WORDS.value, WORDS.value))
+    if kind == "int4":
+        planes = (planes[:, :, ::2] + 8) | (planes[:, :, 1::2] + 8) << 4
+    return planes.permute(1, 0, 3, 2).contiguous().view(torch.int16).squeeze(3)
+
+
+def stack(weights: Sequence[Weight], device: torch.device, dtype: torch.dtype) -> Matrix:
+    """Filled one weight at a time, so that no second copy of them all is ever held."""
+
+    def room(x: Tensor) -> Tensor:
+        return x.new_empty(len(weights), *x.shape)
+
+    for index, weight in enumerate(_alike(weights)):
+        one = pack(weight, device, dtype)
+        if not index:
+            extras = tuple(None if extra is None else room(extra) for extra in one.extras)
+            whole = replace(one, data=room(one.data), extras=extras)
+        for target, source in zip(whole.tensors, one.tensors, strict=True):
+            target[index] = source
+    return whole
+
+
+def _alike(weights: Sequence[Weight]) -> Sequence[Weight]:
+    """The same weights, all with zeros or an order if any has them."""
+    parts = [weight for weight in weights if isinstance(weight, Quantized)]
+    if not parts:
+        return weights
+    if len(parts) < len(weights) or len({(part.format, part.group) for part in parts}) > 1:
+        raise ValueError("the weights of a stack must be quantized alike")
+    if any(part.zeros is not None for part in parts):
+        none = torch.zeros(parts[0].scales.shape, dtype=torch.int8)
+        parts = [replace(part, zeros=none) if part.zeros is None else part for part in parts]
+    if any(part.order is not None for part in parts):
+        plain = torch.arange(parts[0].shape[1])
+        parts = [replace(part, order=plain) if part.order is None else part for part in parts]
+    return parts
+
+
+@triton.jit
+def unpack(
+    words: tl.tensor,
+    terms: tl.tensor | None,
+    step: tl.tensor,
+    PLANE: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """One plane of a step's [outputs, WORDS] words as weights, short of their factors.
+
+    `terms` points to each output's first.
+    """
+    HALF: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float16
+    zero = tl.zeros((1, 1), tl.int32)
+    if terms is not None:
+        # Planes that are sure to have one term ask for it in the same words, and it is read once.
+        if LAYOUT.span % LAYOUT.step == 0 or LAYOUT.span >= LAYOUT.inputs:
+            index = step // ((LAYOUT.span + LAYOUT.step - 1) // LAYOUT.step)
+        else:
+            FIRST: tl.constexpr = (PLANE // 2 * 2 if LAYOUT.span % 64 == 0 else PLANE) * WORDS
+            index = tl.minimum(step * LAYOUT.step + FIRST, LAYOUT.inputs - 1) // LAYOUT.span
+        term = tl.load(terms + index * LAYOUT.outputs)
+        if LAYOUT.paired:
+            ratio = (term >> PLANE % 2 * 16).to(tl.int16).to(DTYPE, bitcast=True)
+        else:
+            zero, ratio = term << 24 >> 24, (term & -0x100).to(tl.float32, bitcast=True).to(DTYPE)
+
+    if LAYOUT.format == "int4":
+        bias = (zero + 8 + counting(HALF)).to(tl.int16).to(HALF, bitcast=True)
+        weights = biased(words, 4 * PLANE, 15, HALF) - bias
+    elif LAYOUT.format == "int8":
+        weights = from_int8(words, PLANE, HALF)
+        if terms is not None:
+            weights -= zero.to(tl.float32).to(HALF)
+    else:
+        weights = from_fp8(words, PLANE, HALF)
+    weights = weights.to(DTYPE)
+    if terms is not None:
+        weights *= ratio
+    return weights
+
+
+def widen_rows(matrix: Matrix, rows: Tensor, dtype: torch.dtype, ordered: bool) -> Tensor:
+    """The given int32 rows as plain numbers. Unless `ordered`, columns stay as the codes' are."""
+    factors, terms, order = matrix.extras
+    out, together = rows.new_empty((len(rows), matrix.inputs), dtype=dtype), 32
+    _widen_rows[(ceil_div(len(rows), together), len(matrix.data))](
+        out,
+        matrix.data,
+        factors,
+        terms,
+        order if ordered else None,
+        rows,
+        len(rows),
+        LAYOUT=Layout.of(matrix),
+        ROWS=together,
+        enable_fp_fusion=True,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["rows", "count"])
+def _widen_rows(
+    out: tl.tensor,
+    data: tl.tensor,
+    factors: tl.tensor,
+    terms: tl.tensor | None,
+    order: tl.tensor | None,
+    rows: tl.tensor,
+    count: tl.tensor,
+    LAYOUT: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    OUTPUTS: tl.constexpr = LAYOUT.outputs
+    INPUTS: tl.constexpr = LAYOUT.inputs
+    STEP: tl.constexpr = LAYOUT.step
+    index, step = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
+    row, word = tl.load(rows + index, index < count, 0), tl.arange(0, WORDS)[None, :]
+    words = tl.load(data + (step.to(tl.int64) * OUTPUTS + row)[:, None] * WORDS + word)
+    if terms is not None:
+        terms += row[:, None]
+    factor = tl.load(factors + row)[:, None]
+    out += index.to(tl.int64)[:, None] * INPUTS
+    for plane in tl.static_range(STEP // WORDS):
+        weights = unpack(words, terms, step, plane, LAYOUT, out.dtype.element_ty)
+        column = step * STEP + plane * WORDS + word
+        inside = (index < count)[:, None] & (column < INPUTS)
+        if order is not None:
+            column = tl.load(order + column, column < INPUTS)
+        tl.store(out + column, weights.to(tl.float32) * factor, inside)

@@ -1,0 +1,97 @@
+"""Attention of decodes to a prefix that they share, which is then read once for them all.
+
+The decodes are cut into windows of as many as fill a tile. The members of one set in one window
+are a tile, and the first of them is its leader. Each tile's prefix is cut into runs, of a length
+that gives every processor some. The grid is an upper bound: each program reads `Batch.common` and
+finds its own run, or that it has none. `attend` then takes the rest of each sequence.
+"""
+
+import triton
+import triton.language as tl
+
+from engine_kernels.cuda.blocks import fold, load_queries, no_keys
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("common", "page_starts", "pages"),
+        *("decodes", "part_slots", "runs_wanted", "least_saving"),
+    ]
+)
+def attend_together(
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    prefixes: tl.tensor,
+    queries: tl.tensor,
+    kv: tl.tensor,
+    common: tl.tensor,
+    page_starts: tl.tensor,
+    pages: tl.tensor,
+    query_stride: tl.tensor,
+    page_stride: tl.tensor,
+    decodes: tl.tensor,
+    part_slots: tl.tensor,
+    runs_wanted: tl.tensor,
+    least_saving: tl.tensor,
+    HEADS: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    MAX_DECODES: tl.constexpr,
+    MAX_RUNS: tl.constexpr,
+) -> None:
+    """Leave a part for each row of one tile, and say in `prefixes` what was done for each decode.
+
+    Only whole blocks of keys are taken, and none unless that saves reading `least_saving` keys.
+    """
+    MEMBERS: tl.constexpr = ROWS // HEADS.group
+    kv_head, ours = tl.program_id(0) % HEADS.kv, tl.program_id(0) // HEADS.kv
+    decode = tl.arange(0, MAX_DECODES)
+    behind = tl.load(common + decode, decode < decodes, 0)
+    ahead = tl.load(common + decode + 1, decode + 1 < decodes, 0)
+    blocks = tl.where(behind > 0, behind, ahead) * HEADS.page_size // KEYS
+    leads = (behind == 0) | (decode % MEMBERS == 0)
+    record = prefixes + 2 * decode
+    reporting = decode < tl.where(tl.program_id(0) == 0, decodes, 0)
+    if tl.sum(tl.where(leads, 0, blocks)) * KEYS < least_saving:
+        tl.store(record, 0, reporting)
+        tl.store(record + 1, 0, reporting)
+        return
+
+    run = tl.maximum(tl.cdiv(tl.sum(tl.where(leads, blocks, 0)), runs_wanted), 2)
+    runs = tl.minimum((blocks + run - 1) // run, MAX_RUNS)
+    tl.store(record, blocks * KEYS, reporting)
+    tl.store(record + 1, runs, reporting)
+    runs = tl.where(leads, runs, 0)
+    place = ours - tl.cumsum(runs, 0) + runs
+    leader = tl.max(tl.where((place >= 0) & (place < runs), decode, -1))
+    if leader < 0:
+        return
+    way, ways = _at(place, leader), _at(runs, leader)
+    length = _at(blocks, leader)
+    members = tl.min(tl.where(leads & (decode > leader), decode, decodes)) - leader
+
+    row = tl.arange(0, ROWS)
+    token, head = leader + row // HEADS.group, kv_head * HEADS.group + row % HEADS.group
+    real = row < members * HEADS.group
+    q = load_queries(queries + token * query_stride + head * HEADS.size, real, HEADS)
+    kv += kv_head * (2 * HEADS.page_size * HEADS.width)
+    table = pages + tl.load(page_starts + leader)
+    mixed, total, peak = no_keys(ROWS, HEADS.dims)
+    for block in range(way * length // ways, (way + 1) * length // ways):
+        key = block * KEYS + tl.arange(0, KEYS)
+        mixed, total, peak = fold(
+            mixed, total, peak, q, None, kv, table, page_stride, key, None, None, HEADS
+        )
+
+    part, dim = (
+        (token * (HEADS.kv * HEADS.group) + head) * part_slots + way,
+        tl.arange(0, HEADS.dims),
+    )
+    inside = real[:, None] & (dim < HEADS.size)[None, :]
+    tl.store(parts + (part[:, None] * HEADS.size + dim[None, :]), mixed / total[:, None], inside)
+    tl.store(log_totals + part, peak + tl.log2(total), real)
+
+
+@triton.jit
+def _at(values: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(tl.arange(0, values.shape[0]) == index, values, 0))
