@@ -59,7 +59,7 @@ class Published(msgspec.Struct):
                 *(len(spare), spare[0]),
             )
         # Some packers write a bias of zeros for a module that has none.
-        for name in (f"{module}.bias" for module in modules):
+        for name in sorted({f"{module}.bias" for module in modules} - checkpoint.taken.keys()):
             if name in checkpoint and take_any(checkpoint, name, FLOATS).any():
                 raise EngineError(f"the model has no use for the checkpoint's tensor {name!r}")
 
