@@ -4,7 +4,9 @@ import asyncio
 import json
 import random
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any
 
 import aiohttp
@@ -23,17 +25,30 @@ def random_prompt(length: int, vocabulary: int) -> list[int]:
     return random.choices(range(vocabulary // 50, vocabulary), k=length)
 
 
-def complete(url: str, prompts: list[list[int]], tokens: int, **extra: object) -> list[Timing]:
-    """Send all prompts at once, greedy and streamed, for exactly `tokens` each."""
+def decode_rate(url: str, prompt: list[int], tokens: int) -> float:
+    """One stream's tokens a second, after the first."""
+    (timing,) = complete(url, [prompt], tokens)
+    return (tokens - 1) / max(timing.last - timing.first, 1e-9)
+
+
+def complete(
+    url: str, prompts: list[list[int]], tokens: int, models: Sequence[str] = (), **extra: object
+) -> list[Timing]:
+    """Send all prompts at once, greedy and streamed, for exactly `tokens` each.
+
+    They go to each of `models` in turn, or else to the server's first.
+    """
 
     async def all_of_them() -> list[Timing]:
         connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(sock_read=120)
         async with aiohttp.ClientSession(url, connector=connector, timeout=timeout) as session:
             async with session.get("/v1/models") as reply:
                 model = (await reply.json())["data"][0]["id"]
-            body = {"model": model, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+            body = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
             body |= {"stream": True, "stream_options": {"include_usage": True}, **extra}
-            return await asyncio.gather(*(_one(session, body | {"prompt": p}) for p in prompts))
+            pairs = zip(prompts, cycle(models or [model]))
+            bodies = [{"prompt": prompt, "model": name} | body for prompt, name in pairs]
+            return await asyncio.gather(*(_one(session, each) for each in bodies))
 
     return asyncio.run(all_of_them())
 

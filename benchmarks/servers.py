@@ -25,22 +25,21 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
+def _flag(name: str, value: object) -> list[str]:
+    if isinstance(value, list):
+        return [f"--{name}", *value]
+    return [f"--{name}" if value is True else f"--{name}={value}"]
+
+
 class Server:
     """`python -m engine serve MODEL` with `settings` as flags, for the length of a `with` block."""
 
     def __init__(self, model: object, env: Mapping[str, str] | None = None, **settings: object):
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
-        flags = [f"--{k}" if v is True else f"--{k}={v}" for k, v in settings.items()]
-        self.command = [
-            sys.executable,
-            "-m",
-            "engine",
-            "serve",
-            str(model),
-            f"--port={port}",
-            *flags,
-        ]
+        flags = [word for name, value in settings.items() for word in _flag(name, value)]
+        serve = [sys.executable, "-m", "engine", "serve"]
+        self.command = [*serve, str(model), f"--port={port}", *flags]
         self._headers = {"Authorization": f"Bearer {settings.get('api_key')}"}
         self._env = {**os.environ, **(env or {})}
 

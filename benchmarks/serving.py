@@ -5,19 +5,15 @@ only a ratio of neighbouring runs means much on a shared machine.
 """
 
 import argparse
-import json
-import math
 import statistics
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from benchmarks.load import ShortReply, complete, random_prompt
+from benchmarks.comparison import Row, alternate, compare, show
+from benchmarks.load import complete, decode_rate, random_prompt
 from benchmarks.servers import Server, drop_from_os_cache
 from engine.models.files import locate, read_json
-
-Row = dict[str, Any]
 
 DOCUMENTS = 6
 
@@ -44,8 +40,7 @@ class Suite:
         return [random_prompt(length, self.vocabulary) for _ in range(count)]
 
     def decode(self, url: str) -> float:
-        (timing,) = complete(url, self.fresh(1, 128), 96)
-        return 95 / max(timing.last - timing.first, 1e-9)
+        return decode_rate(url, self.fresh(1, 128)[0], 96)
 
     def prefill(self, url: str) -> float:
         return self.length / complete(url, self.fresh(1, self.length), 1)[0].first
@@ -57,8 +52,8 @@ class Suite:
         with self.serve("throughput") as server:
             for workload in (self.decode, self.prefill, self.batch):
                 urls = [server.url, *filter(None, [self.options.peer])]
-                runs = _alternate(workload, urls, self.options.rounds, server.settle)
-                yield _compare(workload.__name__, "tokens/s", *runs)
+                runs = alternate(workload, urls, self.options.rounds, server.settle)
+                yield compare(workload.__name__, "tokens/s", *runs)
 
     def cached(self) -> Iterator[Row]:
         """The device has room for one document, so each evicts the last."""
@@ -84,14 +79,14 @@ class Suite:
                 server.settle()
                 ours.append(ask(server.url, document, "host"))
                 theirs += [ask(peer, document)] if peer else []
-        yield _compare("returning, from host memory", "ms", ours, theirs)
+        yield compare("returning, from host memory", "ms", ours, theirs)
         for name in ("restarted, from disk", "restarted, OS cache dropped"):
             if "dropped" in name:
                 drop_from_os_cache(self.scratch / "cached")
             with self.serve("cached", **settings) as server:
                 warm = [ask(server.url, document, "disk") for document in documents]
             sooner = statistics.median(cold) / statistics.median(warm)
-            yield _compare(name, "ms", warm) | {"times_sooner_than_cold": sooner}
+            yield compare(name, "ms", warm) | {"times_sooner_than_cold": sooner}
 
     def overhead(self) -> Iterator[Row]:
         """Cold prompts with short replies write the most pages for the least work.
@@ -105,10 +100,10 @@ class Suite:
         runs: tuple[list[float], list[float]] = [], []
         for _ in range(self.options.rounds):
             with self.serve("overhead") as on, self.serve("off", host_cache=0, disk_cache=0) as off:
-                results = _alternate(rate, [on.url, off.url], self.options.pairs, on.settle)
+                results = alternate(rate, [on.url, off.url], self.options.pairs, on.settle)
             for run, result in zip(runs, results, strict=True):
                 run += result
-        yield _compare("tiers on against off, no reuse", "tokens/s", *runs)
+        yield compare("tiers on against off, no reuse", "tokens/s", *runs)
 
     def sampling(self) -> Iterator[Row]:
         """Prompts are short, so that decoding is nearly all that is timed."""
@@ -123,15 +118,15 @@ class Suite:
                 timings = complete(server.url, self.fresh(16, 4), 32, **variants[variant])
                 return 16 * 32 / max(timing.last for timing in timings)
 
-            greedy, *others = _alternate(
+            greedy, *others = alternate(
                 rate, list(variants), 4 * self.options.rounds, server.settle
             )
             for name, rates in zip(list(variants)[1:], others, strict=True):
-                yield _compare(f"16 streams, {name} against greedy", "tokens/s", rates, greedy)
+                yield compare(f"16 streams, {name} against greedy", "tokens/s", rates, greedy)
             before = server.settle()["computed_tokens"]
             complete(server.url, self.fresh(1, self.length), 1, n=8)
             computed = server.settle()["computed_tokens"] - before
-        yield _compare(f"computed for n=8 on {self.length} tokens", "tokens", [float(computed)])
+        yield compare(f"computed for n=8 on {self.length} tokens", "tokens", [float(computed)])
 
     def footprint(self) -> Iterator[Row]:
         """Memory is read after more tokens than the device and the host hold together."""
@@ -139,43 +134,16 @@ class Suite:
         for _ in range(self.options.rounds):
             with self.serve("footprint") as server:
                 seconds.append(server.seconds_to_ready)
-        yield _compare("launch to ready", "s", seconds)
+        yield compare("launch to ready", "s", seconds)
         tokens, host = 4 * self.length, 128 << 20
         with self.serve("footprint", device_cache_tokens=tokens, host_cache=host) as server:
             complete(server.url, self.fresh(12, self.length), 4)
             stats, peak = server.settle(), server.peak_memory()
         weights = sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
         caches = stats["device"]["capacity_pages"] * stats["page_bytes"] + host
-        yield _compare("peak memory", "MiB", [peak / 2**20]) | {
+        yield compare("peak memory", "MiB", [peak / 2**20]) | {
             "beyond_weights_and_caches": (peak - weights - caches) / 2**20
         }
-
-
-def _alternate(
-    measure: Callable[[str], float], names: list[str], rounds: int, between: Callable[[], object]
-) -> list[list[float]]:
-    """The results for each server or variant, without a first round that warms it up."""
-    results: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(rounds + 1):
-        for name in names[:: -1 if turn % 2 else 1]:
-            try:
-                results[name].append(measure(name))
-            except ShortReply:  # llama.cpp now and then ends a reply at invalid UTF-8
-                results[name].append(measure(name))
-            between()
-    return [values[1:] for values in results.values()]
-
-
-def _compare(name: str, unit: str, ours: list[float], theirs: list[float] | None = None) -> Row:
-    """Medians, and the geometric mean of paired ratios with two standard errors either side."""
-    row: Row = {"workload": name, "unit": unit, "ours": statistics.median(ours)}
-    if theirs:
-        logs = [math.log(a / b) for a, b in zip(ours, theirs, strict=True)]
-        mean = statistics.fmean(logs)
-        margin = 2 * statistics.stdev(logs) / math.sqrt(len(logs)) if len(logs) > 1 else 0
-        row |= {"other": statistics.median(theirs), "ratio": math.exp(mean)}
-        row |= {"ratio_low": math.exp(mean - margin), "ratio_high": math.exp(mean + margin)}
-    return row
 
 
 def main() -> None:
@@ -193,10 +161,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         suite = Suite(arguments, Path(scratch))
         for part in arguments.only:
-            for row in getattr(suite, part)():
-                numbers = (f"{k} {v:.4g}" for k, v in row.items() if isinstance(v, float))
-                line = f"{row['workload']} ({row['unit']}): {', '.join(numbers)}"
-                print(json.dumps(row) if arguments.json else line, flush=True)
+            show(getattr(suite, part)(), arguments.json)
 
 
 if __name__ == "__main__":

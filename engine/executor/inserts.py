@@ -31,10 +31,7 @@ class Inserts:
         found: list[tuple[np.ndarray, Tensor]] = []
         first_row = 0
         for chunk in chunks:
-            adapter = chunk.recipe.adapter
-            if adapter and adapter.number not in self._bank.adapters:
-                errors[chunk.request] = "the adapter could not be read again after a restart"
-            elif has_inserts(chunk):
+            if has_inserts(chunk) and chunk.request not in errors:
                 try:
                     found += self._within(chunk, first_row)
                 except Exception as error:  # a tower is someone else's code, and may raise anything

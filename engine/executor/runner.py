@@ -18,6 +18,8 @@ from engine.messages import Chunk, Recipe, Steering
 from engine.models.adapters.bank import Bank
 from engine.models.model import Model
 
+_NO_ADAPTER = "the adapter could not be read again after a restart: load it anew"
+
 
 class Runner:
     """Owns the device's pages as memory. What is in them is the scheduler's business."""
@@ -46,7 +48,8 @@ class Runner:
         slots, fills = self._bank.assign([chunk.recipe.adapter for chunk in chunks])
         shape, graph = self._choose(chunks, adapted=bool(slots))
         staged = self._buffers.stage(chunks, shape.sequences - len(chunks), slots)
-        return Step(chunks, shape, graph, staged, fills)
+        errors = {c.request: _NO_ADAPTER for c in chunks if self._bank.lacks(c.recipe.adapter)}
+        return Step(chunks, shape, graph, staged, fills, errors=errors)
 
     def run(self, step: Step) -> Future[float]:
         """Queue a plain step, whole."""

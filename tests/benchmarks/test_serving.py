@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.serving import _compare
+from benchmarks.comparison import compare
+from tests.support.families import make_model, save
 from tests.support.http import serve
 
 
@@ -17,7 +18,7 @@ def run(module, *arguments):
 
 
 def test_a_ratio_is_taken_within_each_pair():
-    row = _compare("a", "s", [2.0, 200.0, 20.0], [1.0, 100.0, 10.0])
+    row = compare("a", "s", [2.0, 200.0, 20.0], [1.0, 100.0, 10.0])
     assert [row[name] for name in ("ratio_low", "ratio", "ratio_high")] == pytest.approx([2] * 3)
 
 
@@ -45,3 +46,18 @@ def test_disk(tiny):
         run("disk", "--model", tiny, "--pages=500", "--restore-mib=8", "--rounds=1")
     )
     assert {"ready_seconds_at_500", "lookup_microseconds_at_50", "restore_share"} < results.keys()
+
+
+@pytest.mark.full
+def test_models(tmp_path):
+    folder = save(make_model("granitemoe"), tmp_path)
+    output = run("models", "--model", folder, "--rounds=1", "--read-mib=8", "--json")
+    limit, _, _ = map(json.loads, output.splitlines())
+    assert 0 < limit["active_share_of_weights"] < 0.7
+
+
+@pytest.mark.full
+def test_adapters(tiny):
+    output = run("adapters", "--model", tiny, "--rounds=1", "--json")
+    assert all(json.loads(line)["ours"] > 0 for line in output.splitlines())
+    assert len(output.splitlines()) == 4

@@ -54,15 +54,15 @@ async def test_a_missing_misshapen_or_unexpected_tensor(folder, name, tensor):
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"hidden_size": 70}, "hidden_size"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_parameters": {"rope_type": "spiral", "factor": 2.0}}, "spiral"),
+        ({"partial_rotary_factor": 0.3}, "partial_rotary_factor"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
     ],
 )
 async def test_a_config_that_the_decoder_cannot_honour(folder, change, named):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
-    assert named in await refusal(folder)
+    assert named in await refusal(folder, model_impl="native")
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])

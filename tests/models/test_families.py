@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from engine import EngineError
 from tests.support.core import open_core
 from tests.support.families import FAMILIES, make_model, save
-from tests.support.models import expected_logprobs, prompt
+from tests.support.models import logprob_error, prompt
 
 DOCUMENT = prompt(53)
 EXACT = {"dtype": "float32", "max_num_batched_tokens": 24, "max_num_seqs": 2}
@@ -19,8 +19,7 @@ INTERPRETED = ("gemma3_text", "deepseek_v3")  # between them, they use nearly ev
 
 
 def error(model, answer, tokens=DOCUMENT):
-    expected = expected_logprobs(model, tokens, answer.tokens)
-    return (expected - torch.tensor(answer.logprobs)).abs().max()
+    return logprob_error(model, tokens, answer)
 
 
 def edit_config(folder, edit):

@@ -13,6 +13,7 @@ from engine import messages as m
 from engine.actors.core import run_core
 from engine.actors.mailbox import Mailbox
 from engine.config import make_config
+from engine.errors import EngineError
 
 
 @dataclass
@@ -58,10 +59,20 @@ class Core:
         cached = {tier: n for tier, n in outputs[0].reuse.tokens_by_tier.items() if n}
         return Answer(tokens, logprobs, cached, outputs[0].reuse.miss, outputs)
 
-    async def ask(self, kind):
+    async def ask(self, kind, *fields):
         request = next(self._ids)
-        self.inbox.send(kind(request))
+        self.inbox.send(kind(request, *fields))
         return (await self._answers[request].receive())[0]
+
+    async def command(self, order):
+        answer = await self.ask(m.Command, order)
+        if answer.error:
+            raise EngineError(answer.error)
+        return answer.holdings
+
+    async def load_adapter(self, folder):
+        number = next(self._ids)
+        return (await self.command(m.LoadAdapter(m.Adapter(number, str(folder))))).adapters[number]
 
     async def settle(self):
         """Wait until nothing is held, and return the stats."""

@@ -56,6 +56,12 @@ def prompt(length, seed=0):
     return random.Random(seed).choices(range(256), k=length)
 
 
+def logprob_error(model, tokens, answer):
+    """How far an answer's logprobs are from those of transformers, at most."""
+    expected = expected_logprobs(model, tokens, answer.tokens)
+    return (expected - torch.tensor(answer.logprobs)).abs().max()
+
+
 def expected_logprobs(model, tokens, reply):
     """The logprob of each token of `reply`, from transformers in float32."""
     if not isinstance(model, torch.nn.Module):

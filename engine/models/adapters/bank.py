@@ -65,6 +65,9 @@ class Bank:
         for table in (self.adapters, self._contents, self._slots):
             table.pop(number, None)
 
+    def lacks(self, adapter: Adapter | None) -> bool:
+        return adapter is not None and adapter.number not in self.adapters
+
     def prompt_of(self, adapter: Adapter) -> Tensor:
         prompt = self._contents[adapter.number].prompt
         assert prompt is not None
