@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from engine_kernels.cpu import CpuOps
+from engine_kernels.cpu.launcher import merged
 from engine_kernels.ops import Batch
 from engine_kernels.weights import Format
 
@@ -64,7 +65,7 @@ def recorded(ops: CpuOps, layer: Callable[[int], object]) -> Run:
             layer(index)
 
     def run(_keeps_operands_alive: object = layer) -> None:
-        ops.run(b"".join(launches))
+        ops.run(*merged(launches))
 
     return run
 

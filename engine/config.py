@@ -23,6 +23,12 @@ def about(group: str, description: str) -> Meta:
     return Meta(title=group, description=description)
 
 
+class EplbConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    num_redundant_experts: Annotated[int, Meta(ge=1, le=2**15)] | None = None
+    """In each layer, over all its ranks. By default one for each."""
+    step_interval: Count = 3000
+
+
 class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     model: str
 
@@ -122,6 +128,23 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         str | None, about("cache", "folder of the disk tier (default: ~/.cache/kvtier/pages)")
     ] = None
 
+    tp: Annotated[int, about("parallel", "devices that share each layer"), Meta(ge=1, le=256)] = 1
+    pp: Annotated[
+        int, about("parallel", "stages that the layers are dealt to"), Meta(ge=1, le=256)
+    ] = 1
+    enable_expert_parallel: Annotated[
+        bool, about("parallel", "give each of the tp devices whole experts, not a part of all")
+    ] = False
+    expert_placement: Annotated[
+        str | None, about("parallel", "a JSON file of the experts that each device has copies of")
+    ] = None
+    enable_eplb: Annotated[
+        bool, about("parallel", "copy busy experts to other devices while serving")
+    ] = False
+    eplb_config: Annotated[
+        dict[str, Any] | None, about("parallel", "JSON of num_redundant_experts and step_interval")
+    ] = None
+
     dp: Annotated[
         int, about("replicas", "copies of the model, each on its own GPUs"), Meta(ge=1, le=1024)
     ] = 1
@@ -150,8 +173,18 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         return self.dp > 1 or self.distributed_executor_backend == "ray"
 
     @property
+    def devices_per_replica(self) -> int:
+        return self.tp * self.pp
+
+    @property
+    def eplb(self) -> EplbConfig | None:
+        return checked(self.eplb_config or {}, EplbConfig) if self.enable_eplb else None
+
+    @property
     def has_peers(self) -> bool:
-        """Whether pages move between replicas."""
+        """Whether pages move between replicas. On Ray, only a replica's first device has a way."""
+        if self.distributed_executor_backend == "ray" and self.devices_per_replica > 1:
+            return False
         return self.replicated and bool(self.prefill_replicas or not self.disable_peer_fetch)
 
     @property
@@ -172,6 +205,7 @@ def make_config(**settings: Any) -> EngineConfig:
     plain = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items()}
     try:
         config = checked(plain, EngineConfig)
+        _check_parallel(config)
     except InvalidRequest as error:
         raise EngineError(f"bad setting: {error}") from None
     return msgspec.structs.replace(
@@ -180,6 +214,21 @@ def make_config(**settings: Any) -> EngineConfig:
         disk_cache=config.disk_bytes,
         image_cache=config.image_bytes,
     )
+
+
+def _check_parallel(config: EngineConfig) -> None:
+    checked(config.eplb_config or {}, EplbConfig)
+    for setting, needed in (
+        ("eplb_config", "enable_eplb"),
+        ("enable_eplb", "enable_expert_parallel"),
+        ("expert_placement", "enable_expert_parallel"),
+    ):
+        if getattr(config, setting) and not getattr(config, needed):
+            raise InvalidRequest(f"{setting} needs {needed}")
+    if config.enable_expert_parallel and config.tp == 1:
+        raise InvalidRequest("enable_expert_parallel needs a tp of 2 or more")
+    if config.prefill_replicas and config.replicated and not config.has_peers:
+        raise InvalidRequest("on Ray, prefill_replicas needs a tp and a pp of 1")
 
 
 def disk_cache_folder(setting: str | None) -> Path:

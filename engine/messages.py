@@ -75,6 +75,7 @@ class ModelFacts(msgspec.Struct, frozen=True):
     labels: list[str] = []
     has_experts: bool = False
     sees: bool = False
+    pipelined: bool = False
 
 
 class Ready(Message):
@@ -350,6 +351,15 @@ class Regroup(Message):
 # Questions from the front. Each passes through the scheduler, and the tier manager answers.
 
 
+class ExpertStats(msgspec.Struct):
+    """Of one layer. A token counts once for each expert that it is sent to."""
+
+    tokens: list[int]
+    copies: list[int]
+    """How many ranks have each expert."""
+    tokens_by_rank: list[int]
+
+
 class Stats(msgspec.Struct):
     running: int
     queued: int
@@ -371,6 +381,8 @@ class Stats(msgspec.Struct):
     host: MemoryStats | None = None
     disk: DiskStats | None = None
     peer: PeerStats | None = None
+    experts: dict[str, ExpertStats] | None = None
+    """By layer, with expert parallelism."""
     replicas: "list[ReplicaStats] | None" = None
     """With several replicas, each of them. The other counts are then their totals."""
 
@@ -429,7 +441,11 @@ class Wake(Message):
     pass
 
 
-Order = LoadAdapter | UnloadAdapter | LoadWeights | ReceiveWeights | Sleep | Wake
+class Rebalance(Message):
+    """Ranks give themselves this order: copy the experts that have been busiest."""
+
+
+Order = LoadAdapter | UnloadAdapter | LoadWeights | ReceiveWeights | Sleep | Wake | Rebalance
 
 
 class Command(Message):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from engine.executor.device import Device, Graph, Stream
 from engine_kernels.cpu import CpuOps
+from engine_kernels.cpu.launcher import merged
 from engine_kernels.ops import Ops
 from tiers.arena import Arena
 from tiers.memory import available_memory
@@ -45,10 +46,10 @@ class CpuDevice(Device):
             return work
         with ops.record() as recorded:
             result = work()
-        launches = b"".join(recorded)
+        launches = merged(recorded)
 
         def replay() -> Tensor:
-            ops.run(launches)
+            ops.run(*launches)
             return result
 
         return replay

@@ -5,7 +5,7 @@ distance apart, so a slice of columns is a valid operand.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
@@ -131,6 +131,13 @@ class Ops(ABC):
         Inside it, pass results only to other operations, and keep all other operands alive.
         """
         return nullcontext()
+
+    def interpose(self, work: Callable[..., object], *operands: Tensor) -> None:
+        """Call `work(*operands)`, which uses plain torch, in its place among the operations.
+
+        It may be deferred or captured as they are, so it gives its results by writing to tensors.
+        """
+        work(*operands)
 
     # Matrix products. With integer weights, a backend may round each row of `x` to 8 bits.
 

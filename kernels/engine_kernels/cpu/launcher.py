@@ -1,7 +1,10 @@
 """What every part of the CPU backend shares: threads, memory, and the list of launches."""
 
+import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -11,6 +14,9 @@ from engine_kernels.cpu.rowwise import ROWS_PER_ITEM
 from engine_kernels.cpu.team import Operand, Team, encode
 from engine_kernels.ops import Ops
 from engine_kernels.weights import Format
+
+Launches = bytes | Callable[[], object]
+"""Kernels for the team, or work that is interposed between them."""
 
 
 class Launcher(Ops):
@@ -28,10 +34,10 @@ class Launcher(Ops):
         self._team = Team(threads or torch.get_num_threads())
         self._weights = Slabs()
         self._empty = ActivationPool().empty
-        self._recording: list[bytes] | None = None
+        self._recording: list[Launches] | None = None
 
     @contextmanager
-    def record(self) -> Iterator[list[bytes]]:
+    def record(self) -> Iterator[list[Launches]]:
         """Collect the launches made in a block instead of running them."""
         outer, self._recording = self._recording, []
         try:
@@ -43,13 +49,20 @@ class Launcher(Ops):
     def deferred(self) -> Iterator[None]:
         with self.record() as launches:
             yield
-        self.run(b"".join(launches))
+        self.run(*merged(launches))
 
-    def run(self, launches: bytes) -> None:
-        if self._recording is None:
-            self._team.run(launches)
-        else:
-            self._recording.append(launches)
+    def interpose(self, work: Callable[..., object], *operands: Tensor) -> None:
+        self.run(partial(work, *map(_borrowed, operands)))
+
+    def run(self, *launches: Launches) -> None:
+        if self._recording is not None:
+            self._recording += launches
+            return
+        for part in launches:
+            if isinstance(part, bytes):
+                self._team.run(part)
+            else:
+                part()
 
     def _launch(self, kernel: Callable[..., None], items: int, *operands: Operand) -> None:
         self.run(encode(kernel, items, operands))
@@ -57,6 +70,19 @@ class Launcher(Ops):
     def _for_rows(self, kernel: Callable[..., None], of: Tensor, *operands: Operand) -> None:
         rows = of.shape[0]
         self._launch(kernel, ceil_div(rows, ROWS_PER_ITEM), rows, *operands)
+
+
+def merged(launches: list[Launches]) -> list[Launches]:
+    """With each run of kernels as one, which the team does without returning to Python."""
+    runs: list[tuple[type, list]] = [(kind, list(run)) for kind, run in groupby(launches, type)]
+    return [part for kind, run in runs for part in ([b"".join(run)] if kind is bytes else run)]
+
+
+def _borrowed(x: Tensor) -> Tensor:
+    """The same memory, without keeping the pool from giving it to a later launch."""
+    count = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    memory = (ctypes.c_byte * (count * x.element_size())).from_address(x.data_ptr())
+    return torch.frombuffer(memory, dtype=x.dtype).as_strided(x.shape, x.stride())
 
 
 def ceil_div(a: int, b: int) -> int:
