@@ -86,6 +86,11 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     kv_cache_dtype: Annotated[
         Literal["auto", "int8", "int4", "fp8"], about("speed", "type of keys and values in pages")
     ] = "auto"
+    speculate: Annotated[
+        str,
+        about("speed", "what drafts tokens: off, ngram, mtp, or a small model's hub id or folder"),
+        Meta(min_length=1),
+    ] = "off"
     disable_cascade_attn: Annotated[
         bool, about("speed", "read a shared prefix once for each request, not once for all")
     ] = False

@@ -213,7 +213,7 @@ PENDING = -1
 
 
 class Prepare(Message):
-    """Set up a request's steering. It is not scheduled until the answer comes."""
+    """A new request. One with steering is answered, and is not scheduled until then."""
 
     submit: Submit
 
@@ -224,7 +224,7 @@ class Prepared(Message):
 
 
 class Forget(Message):
-    """No later step has these steered requests."""
+    """No later step has these requests."""
 
     requests: list[int]
 
@@ -243,6 +243,8 @@ class Chunk(msgspec.Struct, array_like=True):
     """Tokens to score, one after each of the first of `tokens`."""
     opens: bool = False
     """What it samples is the reply's first token."""
+    drafts: int = 0
+    """How many drafted tokens may follow. `pages` has room for them."""
 
 
 class StepPlan(Message):
@@ -260,6 +262,11 @@ class StepResult(Message):
     """Requests that cannot go on, and why."""
     extras: dict[int, Extra] = {}
     """By index in `sampled`."""
+    drafted: int = 0
+    accepted: dict[int, int] = {}
+    """By request, the drafts that were right. Each adds a token to `sampled`."""
+    wishes: dict[int, int] = {}
+    """By request, how many to draft next. While there are any, even of 0, steps do not overlap."""
 
 
 class Rebased(Message):
@@ -374,6 +381,8 @@ class Stats(msgspec.Struct):
     device: MemoryStats
     prompt_tokens: int = 0
     saved_prefill_seconds: float = 0.0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     pages_to_device: int = 0
     pages_to_host: int = 0
     core_restarts: int = 0
@@ -486,7 +495,7 @@ class Call(Message):
 
 ToCore = Start | Submit | Abort | Question | Source
 ToFront = Ready | Failed | Outputs | Question | Missing | Elsewhere | Regroup
-ToExecutor = StepPlan | Prepare | Forget | Profile | Command
+ToExecutor = StepPlan | Prepare | Forget | Clear | Profile | Command
 FromExecutor = Prepared | StepResult | Rebased
 ToScheduler = Submit | Abort | FromExecutor | Fetched | Stored | Question | Closed | Source | Lend
 ToTiers = Fetch | Prefetch | Store | GetStats | Clear | Closed | Source | Lent | Closing
