@@ -1,7 +1,7 @@
 """Moving pages between the device, the host and the disk."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from itertools import takewhile
 from operator import attrgetter
 from typing import NamedTuple
@@ -20,8 +20,12 @@ _NOTICEABLE_SECONDS = 0.25  # a load frees the device for others, so it wins clo
 class Found(NamedTuple):
     """Where each page of an unbroken prefix came from, and why it ended, if the tiers know."""
 
-    tiers: list[Tier]
+    tiers: list[Tier | None]
     miss: Miss | None
+
+
+Load = Callable[[Sequence[PageRef]], Awaitable[tuple[list[int], Miss | None]]]
+"""Brings the leading pages of a window to the host. Gives their slots, held, and any fault."""
 
 
 class TierManager:
@@ -29,13 +33,14 @@ class TierManager:
 
     def __init__(self, host: HostTier, transfers: Transfers, writer: DiskWriter | None) -> None:
         self.pages_to_device = self.pages_to_host = 0
-        self._host = host
+        self.host = host
         self._transfers = transfers
         self._writer = writer
         self._reader = DiskReader(writer, host) if writer else None
         self._window = max(
             1, min(_WINDOW_BYTES // host.page_bytes, _MAX_WINDOW_PAGES, host.pool.size // 4)
         )
+        self.peer_window = max(1, self._window // 2)  # two may be coming while two are going
         self._windows_from_disk = asyncio.Semaphore(2)
         self._one_prefetch = asyncio.Lock()
         self._one_store = asyncio.Lock()
@@ -44,39 +49,39 @@ class TierManager:
 
     async def fetch(self, pages: Sequence[PageRef], compute_seconds_per_page: float) -> Found:
         """Copy to the device as many of `pages` as can be had without a gap."""
-        tiers: list[Tier] = []
-        miss = None
-        async with asyncio.TaskGroup() as uploads:
-            while len(tiers) < len(pages) and miss is None:
-                rest = pages[len(tiers) :]
-                if slots := self._hold_leading(rest):
-                    tiers += map(self._source, rest, slots)
-                else:
-                    slots, miss = await self._read(rest, compute_seconds_per_page)
-                    tiers += ["disk"] * len(slots)
-                if not slots:
-                    break
-                upload = uploads.create_task(self._upload(rest, slots))
-                if self._host.pool.available < self._window:
-                    await upload
+        tiers: list[Tier | None] = []
+
+        async def load(rest: Sequence[PageRef]) -> tuple[list[int], Miss | None]:
+            if slots := self.hold_leading(page.key for page in rest):
+                tiers.extend(map(self._source, rest, slots))
+                return slots, None
+            slots, miss = await self._read(rest, compute_seconds_per_page)
+            tiers.extend(["disk"] * len(slots))
+            return slots, miss
+
+        _, miss = await self._bring(load, pages)
         return Found(tiers, miss)
+
+    async def fetch_from(self, peer: Load, pages: Sequence[PageRef]) -> tuple[int, Miss | None]:
+        """The same, from another replica. Returns how many came."""
+        return await self._bring(lambda rest: peer(rest[: self.peer_window]), pages)
 
     async def prefetch(self, pages: Sequence[PageRef], compute_seconds_per_page: float) -> None:
         """Bring pages from disk to the host, for a request that is still waiting."""
-        rest = pages[: self._host.pool.size // 4 if self._host.caching else 0]
+        rest = pages[: self.host.pool.size // 4 if self.host.caching else 0]
         era = self._era
         async with self._one_prefetch:  # which leaves admitted requests a share of the disk
             while (
                 rest
                 and era == self._era
-                and self._host.pool.has_room_for(rest[0].host_rank, rest[0].hint)
+                and self.host.pool.has_room_for(rest[0].host_rank, rest[0].hint)
             ):
-                if not (slots := self._hold_leading(rest)):
+                if not (slots := self.hold_leading(page.key for page in rest)):
                     slots, _ = await self._read(rest, compute_seconds_per_page)
                     self._prefetched.update(zip(slots, (page.key for page in rest), strict=False))
                 if not slots:
                     return
-                self._host.pool.release(slots)
+                self.host.pool.release(slots)
                 rest = rest[len(slots) :]
 
     def drop_prefetches(self) -> None:
@@ -85,7 +90,9 @@ class TierManager:
 
     async def store(self, pages: Sequence[PageRef]) -> None:
         """Write pages through. This waits for the copy to the host, and never for the disk."""
-        pool = self._host.pool
+        pool = self.host.pool
+        if not (self.host.caching or self._writer):  # the arena only serves peers
+            return
         async with self._one_store:
             missing = []
             for page in pages:
@@ -104,12 +111,32 @@ class TierManager:
                 self._writer.add(pages)
             pool.release(fresh)
 
+    def hold_leading(self, keys: Iterable[bytes]) -> list[int]:
+        """Hold the slots of the pages that the host has, up to the first that it lacks."""
+        slots = []
+        for key in keys:
+            if (slot := self.host.hold(key)) is None:
+                break
+            slots.append(slot)
+        return slots
+
+    async def hold_copies(self, pages: list[int]) -> list[int]:
+        """Copy device pages to slots that are held and not published, as far as there is room."""
+        slots = self.host.pool.allocate(min(len(pages), self.host.pool.available))
+        await self._transfers.to_host(list(zip(pages, slots, strict=False)))
+        return slots
+
+    async def hold_from_disk(self, keys: list[bytes]) -> list[int]:
+        """For a peer, so the host has no reason to keep them."""
+        slots, _ = await self._read([PageRef(key, -1, 0.0, 0.0) for key in keys], 0.0)
+        return slots
+
     def clear(self) -> asyncio.Task[bool]:
         """Forget everything at once. The task ends when the disk is empty, or could not be emptied.
 
         No fetch or store may be in progress.
         """
-        self._host.pool.clear()
+        self.host.pool.clear()
         self._clearing += 1
         return asyncio.create_task(self._clear_disk())
 
@@ -118,7 +145,7 @@ class TierManager:
             await self._writer.flush()
 
     def host_stats(self) -> MemoryStats:
-        return self._host.pool.stats()
+        return self.host.pool.stats()
 
     def disk_stats(self) -> DiskStats | None:
         if not (self._writer and self._reader):
@@ -147,21 +174,27 @@ class TierManager:
     def _has_slot_for(self, page: PageRef) -> bool:
         """On its way to disk, a new page borrows a slot even if the host would not keep it."""
         if self._writer and not page.reused:
-            return self._host.pool.available > 0
-        return self._host.pool.has_room_for(page.host_rank, page.hint)
+            return self.host.pool.available > 0
+        return self.host.pool.has_room_for(page.host_rank, page.hint)
 
     def _source(self, page: PageRef, slot: int) -> Tier:
         """A page that is in the host only because the disk has just had it counts as the disk's."""
         prefetched = self._prefetched.pop(slot, None) == page.key
-        return "host" if self._host.caching and not prefetched else "disk"
+        return "host" if self.host.caching and not prefetched else "disk"
 
-    def _hold_leading(self, pages: Sequence[PageRef]) -> list[int]:
-        slots = []
-        for page in pages:
-            if (slot := self._host.hold(page.key)) is None:
-                break
-            slots.append(slot)
-        return slots
+    async def _bring(self, load: Load, pages: Sequence[PageRef]) -> tuple[int, Miss | None]:
+        count, miss = 0, None
+        async with asyncio.TaskGroup() as uploads:
+            while count < len(pages) and miss is None:
+                rest = pages[count:]
+                slots, miss = await load(rest)
+                if not slots:
+                    break
+                count += len(slots)
+                upload = uploads.create_task(self._upload(rest, slots))
+                if self.host.pool.available < self._window:
+                    await upload
+        return count, miss
 
     async def _read(
         self, pages: Sequence[PageRef], compute_seconds_per_page: float
@@ -184,7 +217,7 @@ class TierManager:
             if isinstance(result, int):
                 slots.append(result)
                 continue
-            self._host.pool.release(r for r in results[len(slots) :] if isinstance(r, int))
+            self.host.pool.release(r for r in results[len(slots) :] if isinstance(r, int))
             if result == "damaged":
                 # What follows is about to be recomputed, and may be damaged as well.
                 writer.condemn(page.key for page in pages[len(slots) :])
@@ -194,7 +227,7 @@ class TierManager:
     async def _upload(self, pages: Sequence[PageRef], slots: list[int]) -> None:
         await self._transfers.to_device(_pairs(pages, slots))
         self.pages_to_device += len(slots)
-        self._host.pool.release(slots)
+        self.host.pool.release(slots)
 
 
 def _pairs(pages: Sequence[PageRef], slots: list[int]) -> list[Pair]:

@@ -21,7 +21,7 @@ class DamagedPage(Exception):
 def write_page(descriptor: int, key: bytes, page: memoryview) -> None:
     with open(descriptor, "wb", closefd=False) as file:
         file.write(page)
-        file.write(_trailer(key, page))
+        file.write(trailer(key, page))
 
 
 class PageReader:
@@ -40,7 +40,7 @@ class PageReader:
         if self._direct is None:
             self._direct = _is_uncached(descriptor, len(page))
         size = self._read_direct(descriptor, page) or os.preadv(descriptor, [page, self._tail], 0)
-        if size != len(page) + TRAILER_SIZE or self._tail[:TRAILER_SIZE] != _trailer(key, page):
+        if size != len(page) + TRAILER_SIZE or self._tail[:TRAILER_SIZE] != trailer(key, page):
             raise DamagedPage
 
     def _read_direct(self, descriptor: int, page: memoryview) -> int:
@@ -63,5 +63,5 @@ def _is_uncached(descriptor: int, offset: int) -> bool:
     return False
 
 
-def _trailer(key: bytes, page: memoryview) -> bytes:
+def trailer(key: bytes, page: memoryview) -> bytes:
     return _TRAILER.pack(_MAGIC, FORMAT_VERSION, len(page), key, xxhash.xxh3_128_digest(page))

@@ -11,7 +11,8 @@ _SECONDS = 9.0  # just under two of the supervisor's probes
 
 
 class ActivityLog:
-    def __init__(self) -> None:
+    def __init__(self, heading: str = "") -> None:
+        self._heading = heading
         self._last: tuple[float, Stats] | None = None
 
     def pause(self) -> None:
@@ -30,8 +31,9 @@ class ActivityLog:
             for tier, count in stats.cached_tokens_by_tier.items()
         )
         log.info(
-            "%d running, %d queued; tokens/s: %.0f prefill, %.0f output; tokens reused: %s; "
+            "%s%d running, %d queued; tokens/s: %.0f prefill, %.0f output; tokens reused: %s; "
             "device pages in use: %.0f%%",
+            self._heading,
             *(stats.running, stats.queued, computed / (now - then), generated / (now - then)),
             *(reused, 100 * stats.device.held_pages / stats.device.capacity_pages),
         )

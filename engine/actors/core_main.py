@@ -39,6 +39,7 @@ class FrontLink(Link):
 async def main(end: socket.socket) -> None:
     gc.disable()  # importing and loading make little garbage, and many collections
     from engine.actors.core import run_core
+    from engine.cluster.devices import with_own_devices
 
     inbox: Mailbox[Any] = Mailbox()
     front = FrontLink(m.ToCore, inbox)
@@ -46,7 +47,7 @@ async def main(end: socket.socket) -> None:
     start, *_ = await inbox.receive()
     try:
         if isinstance(start, m.Start):
-            await run_core(start, inbox, front)
+            await run_core(with_own_devices(start), inbox, front)
     except (EngineError, OSError) as error:
         front.send(m.Failed(str(error) or repr(error)))
     except Exception:

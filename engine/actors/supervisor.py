@@ -10,7 +10,7 @@ import msgspec
 
 from engine import messages as m
 from engine.actors.activity import ActivityLog
-from engine.actors.child import Child
+from engine.actors.child import Child, Process, Spawn
 from engine.actors.mailbox import Address, Mailbox
 from engine.errors import EngineError
 
@@ -24,14 +24,17 @@ _FIRST_WAIT, _LONGEST_WAIT = 1.0, 60.0
 class Supervisor:
     """The address of whichever core is alive. Its owner hears Closed, then Ready or Failed."""
 
-    _child: Child
+    _child: Process
     _inbox: Mailbox[Any]
     _start: m.Start
 
-    def __init__(self, owner: Address[Any]) -> None:
+    def __init__(self, owner: Address[Any], spawn: Spawn = Child.spawn, name: str = "") -> None:
         self.restarts = 0
+        self._spawn = spawn
+        self._spawned = False
+        self._name = name or "The core"
         self._owner = owner
-        self._activity = ActivityLog()
+        self._activity = ActivityLog(name and f"{name}: ")
         self._serving = False
         self._progress_at = 0.0
         self._steps = 0
@@ -48,10 +51,11 @@ class Supervisor:
     async def spawn(self) -> None:
         """The process imports torch while the caller finds the model."""
         self._inbox = Mailbox()
-        self._child = await Child.spawn("engine.actors.core_main", m.ToFront, self._inbox)
+        self._child = await self._spawn("engine.actors.core_main", m.ToFront, self._inbox)
+        self._spawned = True
 
     async def load(self, start: m.Start) -> m.Ready:
-        self._child.link.send(start)
+        self._child.send(start)
         first, *rest = await self._inbox.receive()
         if not isinstance(first, m.Ready):
             raise EngineError(
@@ -63,22 +67,26 @@ class Supervisor:
         config = msgspec.structs.replace(
             start.config, device_cache_tokens=first.device_cache_tokens
         )
-        self._start = m.Start(config, start.folder, first.root)
+        self._start = msgspec.structs.replace(start, config=config, root=first.root)
         self._timeout, self._serving = config.step_timeout, True
         return first
 
     def send(self, message: m.ToCore) -> None:
-        self._child.link.send(message)
+        self._child.send(message)
         if self._watchdog is None and self._serving and not isinstance(message, m.Abort):
             self._progress_at = time.monotonic()
             self._arm()
+
+    def kill(self) -> None:
+        """Have the core replaced."""
+        self._child.kill()
 
     async def run(self) -> None:
         wait = 0.0
         while True:
             started = time.monotonic()
             await self._relay_until_closed()
-            log.error("The core has stopped. Starting another.")
+            log.error("%s has stopped. Starting another.", self._name)
             if time.monotonic() - started > _LONGEST_WAIT:
                 wait = 0.0
             while not self._serving:
@@ -92,7 +100,8 @@ class Supervisor:
         serving, self._serving = self._serving, False
         self._disarm()
         self._owner.send(m.Failed("the engine has stopped"))
-        await self._child.stop(grace=m.FLUSH_SECONDS + 1 if serving else 0)
+        if self._spawned:
+            await self._child.stop(grace=m.FLUSH_SECONDS + 1 if serving else 0)
 
     async def _relay_until_closed(self) -> None:
         while self._serving:
@@ -113,15 +122,17 @@ class Supervisor:
             await self.spawn()
             self._owner.send(await self.load(self._start))
         except (EngineError, OSError) as error:
-            log.error("The core did not start, and will be tried again: %s", error)
+            log.error("%s did not start, and will be tried again: %s", self._name, error)
             self._owner.send(m.Failed(f"the engine's core did not restart: {error}"))
         else:
             self.restarts += 1
-            log.info("The core is back")
+            log.info("%s is back", self._name)
 
     def _note(self, stats: m.Stats) -> None:
         self._activity.note(stats)
-        if stats.steps != self._steps or not (stats.running or stats.queued):
+        # Another replica's watchdog answers for the requests that wait on that replica.
+        parked = stats.peer and 0 < stats.running <= stats.peer.waiting_requests
+        if stats.steps != self._steps or parked or not (stats.running or stats.queued):
             self._progress_at, self._steps = time.monotonic(), stats.steps
 
     def _arm(self) -> None:
@@ -140,7 +151,7 @@ class Supervisor:
             self._activity.pause()
             return
         if time.monotonic() - self._progress_at > self._timeout:
-            log.error("The core has finished no step in %g seconds", self._timeout)
+            log.error("%s has finished no step in %g seconds", self._name, self._timeout)
             self._child.kill()
-        self._child.link.send(m.GetStats(_PROBE))
+        self._child.send(m.GetStats(_PROBE))
         self._arm()

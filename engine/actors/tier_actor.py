@@ -1,10 +1,13 @@
 """The tier manager's actor."""
 
 import asyncio
+import contextlib
 from collections.abc import Coroutine
+from typing import Any
 
 from engine import messages as m
 from engine.actors.mailbox import Address, Mailbox
+from engine.cluster.peers import Peers
 from tiers.manager import TierManager
 
 
@@ -14,17 +17,22 @@ class TierActor:
     def __init__(
         self,
         manager: TierManager | None,
-        scheduler: Address[m.Fetched | m.Stored],
-        front: Address[m.Question],
+        scheduler: Address[m.Fetched | m.Stored | m.Lend],
+        front: Address[m.Question | m.Missing],
+        replica: m.Replica | None = None,
     ) -> None:
         self._manager = manager
         self._scheduler = scheduler
         self._front = front
-        self._moves: set[asyncio.Task[None]] = set()
+        self._moves: set[asyncio.Task[Any]] = set()
+        self._peers = None
+        if manager and replica and replica.sockets:
+            self._peers = Peers(manager, replica, scheduler, front, self._move)
 
     async def run(self, inbox: Mailbox[m.ToTiers]) -> None:
         """Runs until told to stop, and then until pending writes have reached the disk."""
         async with asyncio.TaskGroup() as self._tasks:
+            self._lending = self._peers and self._tasks.create_task(self._peers.serve())
             while True:
                 for message in await inbox.receive():
                     if isinstance(message, m.Closed):
@@ -35,6 +43,8 @@ class TierActor:
                         self._front.send(message)
 
     async def _close(self) -> None:
+        if self._lending:
+            self._lending.cancel()
         if self._manager:
             self._manager.drop_prefetches()
             await self._manager.flush()
@@ -51,23 +61,34 @@ class TierActor:
                 stats.host, stats.disk = manager.host_stats(), manager.disk_stats()
                 stats.pages_to_device = manager.pages_to_device
                 stats.pages_to_host = manager.pages_to_host
+                stats.peer = self._peers.stats if self._peers else None
                 self._front.send(message)
             case m.Clear(request):
                 manager.drop_prefetches()
-                await asyncio.gather(*self._moves)
+                with self._peers.paused() if self._peers else contextlib.nullcontext():
+                    await asyncio.gather(*self._moves)
                 self._tasks.create_task(self._report_cleared(request, manager.clear()))
+            case m.Source() | m.Lent() if self._peers:
+                self._peers.hear(message)
+            case m.Closing() if self._peers:
+                self._peers.pause()
 
-    def _move(self, move: Coroutine[None, None, None]) -> None:
+    def _move(self, move: Coroutine[None, None, Any]) -> asyncio.Task[Any]:
         task = self._tasks.create_task(move)
         self._moves.add(task)
         task.add_done_callback(self._moves.discard)
+        return task
 
     async def _fetch(self, manager: TierManager, fetch: m.Fetch) -> None:
         found = await manager.fetch(fetch.pages, fetch.compute_seconds_per_page)
+        if self._peers:
+            found = await self._peers.complete(fetch.request, fetch.pages, found)
         self._scheduler.send(m.Fetched(fetch.request, found.tiers, found.miss))
 
     async def _store(self, manager: TierManager, store: m.Store) -> None:
         await manager.store(store.pages)
+        if self._peers:
+            self._peers.stored(store.pages)
         self._scheduler.send(m.Stored([ref.page for ref in store.pages]))
 
     async def _report_cleared(self, request: int, clearing: asyncio.Task[bool]) -> None:

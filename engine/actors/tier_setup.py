@@ -20,7 +20,7 @@ from tiers.transfers import Transfers
 
 log = logging.getLogger("kvtier")
 
-_PASSAGE_STEPS = 4  # with no host tier, this many steps' pages may be on their way to disk
+_PASSAGE_STEPS = 4  # with no host tier, this many steps' pages may be passing through the arena
 
 
 class Tiers(NamedTuple):
@@ -42,7 +42,9 @@ async def open_tiers(config: EngineConfig, loaded: Loaded) -> Tiers:
         tier: f"{tier} tier: {count * limits.page_size:,} tokens, {format_size(count * page_bytes)}"
         for tier, count in capacities.items()
     }
-    if not (host_pages or disk_pages):
+    if config.has_peers:
+        capacities["peer"] = 0
+    elif not (host_pages or disk_pages):
         return Tiers(None, capacities, list(summary.values()))
 
     passage = _PASSAGE_STEPS * max(8, limits.max_tokens // limits.page_size)
@@ -73,7 +75,7 @@ def pin_arena(device: Device, arena: Arena) -> None:
 def _host_pages(config: EngineConfig, device: Device, page_bytes: int) -> int:
     available = available_memory()
     if config.host_bytes is None:
-        return device.default_host_cache(available) // page_bytes
+        return device.default_host_cache(available // config.dp) // page_bytes
     if config.host_bytes > available:
         raise EngineError(f"host_cache is more than the {format_size(available)} of free memory")
     if 0 < config.host_bytes < page_bytes:

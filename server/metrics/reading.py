@@ -12,10 +12,15 @@ from prometheus_client.registry import Collector
 from engine.errors import Unavailable
 from engine.front import Front
 from engine.latency import Histogram
-from engine.messages import Stats
+from engine.messages import ReplicaStats, Stats
 
 CORE_SECONDS = 2.0
 """How long a reading waits for the core. One that hangs must not take the metrics with it."""
+
+_COUNTED_BY_DECODE = {
+    f"kvtier_{name}"
+    for name in ("prompt_tokens", "generated_tokens", "tier_hit_tokens", "saved_prefill_seconds")
+}
 
 
 async def read_metrics(front: Front) -> CollectorRegistry:
@@ -24,7 +29,9 @@ async def read_metrics(front: Front) -> CollectorRegistry:
         async with asyncio.timeout(CORE_SECONDS):
             stats = await front.stats()
     metrics = list(_of_front(front, up=stats is not None and front.healthy))
-    if stats:
+    if stats and stats.replicas:
+        metrics += _of_replicas(stats.replicas)
+    elif stats:
         metrics += [*_of_scheduler(stats), *_of_tiers(stats)]
     registry = CollectorRegistry()
     registry.register(_Reading(metrics))
@@ -45,6 +52,30 @@ def _of_front(front: Front, up: bool) -> Iterator[Metric]:
     yield _counter("core_restarts", "Cores that were replaced", front.core_restarts)
     yield _histogram("first_token_seconds", "From joining the queue to the first token", first)
     yield _histogram("inter_token_seconds", "From one token of a reply to the next", later)
+
+
+def _of_replicas(replicas: list[ReplicaStats]) -> list[Metric]:
+    """Each has series of its own, since a total would fall whenever one restarts."""
+    families: dict[str, Metric] = {}
+    for replica in replicas:
+        for metric in _of_replica(replica):
+            if replica.role == "prefill" and metric.name in _COUNTED_BY_DECODE:
+                continue
+            label = {"replica": str(replica.replica)}
+            family = Metric(metric.name, metric.documentation, metric.type)
+            families.setdefault(metric.name, family).samples += [
+                sample._replace(labels=sample.labels | label) for sample in metric.samples
+            ]
+    return list(families.values())
+
+
+def _of_replica(replica: ReplicaStats) -> Iterator[Metric]:
+    yield _gauge("replica_up", "1 while it is given requests", replica.state == "serving")
+    yield _gauge("replica_prefill", "1 if it only computes prompts", replica.role == "prefill")
+    yield _counter("replica_restarts", "Its cores that were replaced", replica.core_restarts)
+    if replica.stats:
+        yield from _of_scheduler(replica.stats)
+        yield from _of_tiers(replica.stats)
 
 
 def _of_scheduler(stats: Stats) -> Iterator[Metric]:
@@ -76,6 +107,10 @@ def _of_tiers(stats: Stats) -> Iterator[Metric]:
         capacity["disk"], used["disk"] = disk.capacity_bytes, disk.used_bytes
         read["disk"], written["disk"] = disk.loaded_pages * page, disk.stored_pages * page
         evicted["disk"] = disk.evicted_pages
+    faults, damaged = ({"disk": disk.faults}, {"disk": disk.damaged_pages}) if disk else ({}, {})
+    if peer := stats.peer:
+        read["peer"], written["peer"] = peer.loaded_pages * page, peer.lent_pages * page
+        faults["peer"], damaged["peer"] = peer.faults, peer.damaged_pages
     yield _gauge("tier_capacity_bytes", "The size of the tier", capacity)
     yield _gauge("tier_used_bytes", "Pages that a prompt can reuse", used)
     yield _gauge("tier_held_bytes", "Pages that a request or a transfer is using", held)
@@ -83,9 +118,10 @@ def _of_tiers(stats: Stats) -> Iterator[Metric]:
     yield _counter("tier_read_bytes", "Pages copied to the tier above", read)
     yield _counter("tier_written_bytes", "Pages copied from the tier above", written)
     yield _counter("tier_evicted_pages", "Pages dropped to make room", evicted)
-    if disk:  # the only tier that can fail while the core lives
-        yield _counter("tier_faults", "Reads and writes that failed", {"disk": disk.faults})
-        yield _counter("tier_damaged_pages", "Pages found corrupt", {"disk": disk.damaged_pages})
+    if faults:  # memory cannot fail while the core lives
+        yield _counter("tier_faults", "Reads and writes that failed", faults)
+        yield _counter("tier_damaged_pages", "Pages found corrupt", damaged)
+    if disk:
         yield _counter("tier_skipped_pages", "Pages not written", {"disk": disk.skipped_pages})
         yield _gauge("tier_pending_pages", "Pages yet to be written", {"disk": disk.pending_pages})
         yield _gauge("tier_failing", "1 while faults keep it out of use", {"disk": disk.failing})

@@ -2,7 +2,6 @@
 
 import { byId, element, fill, fromTemplate } from "./dom.js";
 import { count, duration, percent } from "./format.js";
-import { TIERS } from "./tiers.js";
 
 const BARS = 60;
 
@@ -20,7 +19,8 @@ const hitRate = {
   bar(span) {
     const asked = growth(span, (stats) => stats.prompt_tokens);
     const share = (tier) => growth(span, (stats) => stats.cached_tokens_by_tier[tier]) / asked;
-    const parts = Object.fromEntries(TIERS.map((tier) => [tier, share(tier)]));
+    const tiers = Object.keys(span[1].cached_tokens_by_tier);
+    const parts = Object.fromEntries(tiers.map((tier) => [tier, share(tier)]));
     return { ...parts, computed: 1 - sum(Object.values(parts)) };
   },
   figure: (span) => 1 - hitRate.bar(span).computed,

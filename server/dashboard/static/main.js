@@ -4,6 +4,7 @@ import { Refusal, get, hasKey, setKey } from "./api.js";
 import { showCharts } from "./charts.js";
 import "./chat.js";
 import { byId } from "./dom.js";
+import { showReplicas } from "./replicas.js";
 import { showTiers } from "./tiers.js";
 
 const POLL_MS = 1000;
@@ -31,6 +32,7 @@ async function poll() {
   const stats = await get("stats");
   showStatus(`${stats.running} running · ${stats.queued} queued`, true);
   showTiers(stats);
+  showReplicas(stats.replicas);
   showCharts(stats);
 }
 

@@ -3,7 +3,10 @@
 import { byId, fill, fromTemplate } from "./dom.js";
 import { bytes, count, duration, percent } from "./format.js";
 
-export const TIERS = ["device", "host", "disk"];
+const TIERS = ["device", "host", "disk"];
+
+export const reusedTokens = (stats) =>
+  Object.values(stats.cached_tokens_by_tier).reduce((sum, tokens) => sum + tokens, 0);
 
 const cards = TIERS.map((name) => {
   const card = fromTemplate("tier");
@@ -15,7 +18,7 @@ byId("tiers").append(...cards);
 
 export function showTiers(stats) {
   TIERS.forEach((name, index) => showTier(cards[index], name, stats));
-  const reused = TIERS.reduce((sum, name) => sum + stats.cached_tokens_by_tier[name], 0);
+  const reused = reusedTokens(stats);
   // Savings have no price until the server has timed a prefill.
   const priced = stats.saved_prefill_seconds || !reused;
   byId("saved").textContent = duration(priced ? stats.saved_prefill_seconds : NaN);

@@ -1,0 +1,1 @@
+"""More than one device: replicas, routing between them, and where they run. Internal."""

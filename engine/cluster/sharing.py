@@ -1,0 +1,125 @@
+"""One core for several fronts, each of which numbers its requests as it likes. No I/O."""
+
+from collections import defaultdict
+from typing import Any
+
+import msgspec
+
+from engine import messages as m
+from engine.actors.mailbox import Address
+from engine.cluster.marks import marks_of
+
+SEATS = 1 << 16
+
+# Fronts may differ in these. The pool's size is checked against what the core has.
+_OF_A_FRONT = {"tokenizer", "chat_template", "tool_call_parser", "max_queued", "max_queued_tokens"}
+_OF_A_FRONT |= {"step_timeout", "dp", "prefill_replicas", "routing", "device_cache_tokens"}
+
+
+class SharedCore:
+    """The core's messages are sent to this. A front's seat is the low part of its numbers."""
+
+    core: Address[Any]
+
+    def __init__(self) -> None:
+        self.closed = False
+        self.fronts: dict[int, Address[Any]] = {}
+        self._requests: dict[int, set[int]] = {}
+        self._first: m.Start | None = None
+        self._starting: dict[int, m.Start] = {}
+        self._loaded: m.Ready | m.Failed | None = None
+
+    def join(self, seat: int, front: Address[Any]) -> None:
+        self.fronts[seat] = front
+
+    def leave(self, seat: int) -> None:
+        self.fronts.pop(seat, None)
+        self._starting.pop(seat, None)
+        for number in self._requests.pop(seat, ()):
+            self.core.send(m.Abort(number))
+            self.core.send(m.Source(number))
+        self._tell_others(seat)
+
+    def hear(self, seat: int, message: Any) -> None:
+        """From a front."""
+        match message:
+            case m.Start():
+                self._starting[seat] = message
+                if self._first is None:
+                    self._first = message
+                    self.core.send(message)
+                self._greet()
+            case m.Regroup():
+                for other in self._requests.keys() - {seat}:
+                    self.fronts[other].send(message)
+            case _ if seat in self._requests:
+                message.request = message.request * SEATS + seat
+                self.core.send(message)
+                if isinstance(message, m.Submit):
+                    self._requests[seat].add(message.request)
+                    self._tell_others(seat, message)
+                elif isinstance(message, m.Abort):
+                    self._end(message.request)
+
+    def send(self, message: Any) -> None:
+        """From the core."""
+        match message:
+            case m.Outputs(outputs):
+                self._share_out(outputs)
+            case m.Ready() | m.Failed():
+                self._loaded = message
+                self._greet()
+            case m.Closed():
+                self.closed = True
+                for front in self.fronts.values():
+                    front.send(message)
+            case m.Missing(number) if number % SEATS not in self._requests:
+                self.core.send(m.Source(number))
+            case _:
+                message.request, seat = divmod(message.request, SEATS)
+                if seat in self._requests:
+                    self.fronts[seat].send(message)
+
+    def _share_out(self, outputs: list[m.Output]) -> None:
+        shares = defaultdict(list)
+        for output in outputs:
+            if output.finish or output.error:
+                self._end(output.request)
+            output.request, seat = divmod(output.request, SEATS)
+            shares[seat].append(output)
+        for seat in shares.keys() & self._requests.keys():
+            self.fronts[seat].send(m.Outputs(shares[seat]))
+
+    def _end(self, number: int) -> None:
+        self._requests.get(seat := number % SEATS, set()).discard(number)
+        self._tell_others(seat)
+
+    def _tell_others(self, seat: int, submit: m.Submit | None = None) -> None:
+        if others := self._requests.keys() - {seat}:
+            marks, running = marks_of(submit) if submit else [], self._running
+            for other in others:
+                self.fronts[other].send(m.Elsewhere(running - len(self._requests[other]), marks))
+
+    @property
+    def _running(self) -> int:
+        return sum(map(len, self._requests.values()))
+
+    def _greet(self) -> None:
+        while self._starting and self._first and (loaded := self._loaded):
+            seat, start = self._starting.popitem()
+            if isinstance(loaded, m.Ready) and (misfit := _misfit(start, self._first, loaded)):
+                self.fronts[seat].send(m.Failed(f"the replica group has another {misfit}"))
+                continue
+            self.fronts[seat].send(loaded)
+            if isinstance(loaded, m.Ready):
+                self._requests[seat] = set()
+
+
+def _misfit(start: m.Start, first: m.Start, ready: m.Ready) -> str | None:
+    theirs = msgspec.structs.asdict(first.config)
+    for name, value in msgspec.structs.asdict(start.config).items():
+        if name not in _OF_A_FRONT and value != theirs[name]:
+            return f"{name}: {theirs[name]!r}"
+    if (start.config.device_cache_tokens or 0) > ready.device_cache_tokens:
+        return f"device_cache_tokens: {ready.device_cache_tokens}"
+    return None if start is first or start.root in (None, ready.root) else "version of the model"

@@ -1,0 +1,74 @@
+"""Where replicas run: on this machine, or on a Ray cluster."""
+
+import shutil
+import socket
+import tempfile
+from typing import Protocol
+
+from engine import messages as m
+from engine.actors.child import Child, Spawn
+from engine.config import EngineConfig
+
+Plan = dict[int, bool]
+"""For each replica's number, whether it is one that only prefills."""
+
+
+class Site(Protocol):
+    async def open(self, wanted: Plan) -> Plan:
+        """Make room for these replicas, or give those that other fronts already have."""
+
+    async def reserve(self, replica: int, prefill: bool) -> None:
+        """Make room for one more. Raises EngineError if there is none."""
+
+    def spawner(self, replica: int) -> Spawn: ...
+
+    def place(self, replica: int, count: int) -> m.Replica: ...
+
+    def machine(self, replica: int) -> str: ...
+
+    async def survey(self) -> Plan | None:
+        """The replicas that there should be, if another front may have changed that."""
+
+    async def release(self, replica: int) -> None: ...
+
+    async def close(self) -> None: ...
+
+
+class ThisMachine:
+    """Each replica is a child of the front."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._has_peers = config.has_peers
+        self._sockets: str | None = None
+
+    async def open(self, wanted: Plan) -> Plan:
+        self._sockets = socket_folder() if self._has_peers else None
+        return wanted
+
+    async def reserve(self, replica: int, prefill: bool) -> None:
+        """Only its core can tell whether there is a GPU and memory for it."""
+
+    def spawner(self, replica: int) -> Spawn:
+        return Child.spawn
+
+    def place(self, replica: int, count: int) -> m.Replica:
+        return m.Replica(replica, count, self._sockets)
+
+    def machine(self, replica: int) -> str:
+        return socket.gethostname()
+
+    async def survey(self) -> None:
+        """There is no other front."""
+
+    async def release(self, replica: int) -> None:
+        """Its core has stopped, and that was all."""
+
+    async def close(self) -> None:
+        if self._sockets:
+            shutil.rmtree(self._sockets, ignore_errors=True)
+
+
+def socket_folder() -> str:
+    """Only this user can enter it. A socket's path may have about a hundred bytes."""
+    short = len(tempfile.gettempdir().encode()) < 70
+    return tempfile.mkdtemp(prefix="kvtier-", dir=None if short else "/tmp")

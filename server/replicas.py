@@ -1,0 +1,45 @@
+"""Admin routes that add and remove replicas. Internal."""
+
+from typing import Literal
+
+import msgspec
+from aiohttp import web
+
+from engine.cluster.replicas import Replicas
+from engine.errors import InvalidRequest
+from engine.front import Front
+from server.wire import json_response, read_body
+
+
+class AddReplica(msgspec.Struct, forbid_unknown_fields=True):
+    role: Literal["decode", "prefill"] = "decode"
+
+
+class RemoveReplica(msgspec.Struct, forbid_unknown_fields=True):
+    replica: int
+
+
+class Scaling:
+    def __init__(self, front: Front) -> None:
+        self._front = front
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.post("/admin/replicas/add", self.add),
+            web.post("/admin/replicas/remove", self.remove),
+        ]
+
+    async def add(self, request: web.Request) -> web.Response:
+        body = await read_body(request, AddReplica)
+        return json_response({"replica": await self._replicas.add(body.role == "prefill")})
+
+    async def remove(self, request: web.Request) -> web.Response:
+        body = await read_body(request, RemoveReplica)
+        await self._replicas.remove(body.replica)
+        return json_response({"removed": body.replica})
+
+    @property
+    def _replicas(self) -> Replicas:
+        if not isinstance(self._front.cores, Replicas):
+            raise InvalidRequest("this server has no replicas: start it with dp above 1, or on Ray")
+        return self._front.cores
