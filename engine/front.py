@@ -16,6 +16,7 @@ from engine import messages as m
 from engine.actors.mailbox import Mailbox
 from engine.actors.supervisor import Supervisor
 from engine.adapters import Adapters
+from engine.cluster.replicas import Replicas, supervise
 from engine.commands import Commands
 from engine.config import EngineConfig
 from engine.errors import EngineError, InvalidRequest, Unavailable
@@ -44,7 +45,7 @@ class Front:
         config: EngineConfig,
         text: "_Text",
         core: m.Ready,
-        supervisor: Supervisor,
+        cores: Supervisor | Replicas,
         inbox: Mailbox,
         actor: TokenizerActor,
         holdings: m.Holdings,
@@ -59,7 +60,7 @@ class Front:
             str(text.codec.folder), core.vocab_size, ends, config.trust_remote_code
         )
         self._grammars = GrammarCompiler(self._vocabulary)
-        self._supervisor = supervisor
+        self.cores = cores
         self._inbox = inbox
         self._closed = False
         self._ids = itertools.count()
@@ -70,7 +71,7 @@ class Front:
 
     @property
     def healthy(self) -> bool:
-        return self._supervisor.healthy and not (self.rollouts.refusal or self._actor.lost_weights)
+        return self.cores.healthy and not (self.rollouts.refusal or self._actor.lost_weights)
 
     @property
     def max_requests(self) -> int:
@@ -78,7 +79,7 @@ class Front:
 
     @property
     def core_restarts(self) -> int:
-        return self._supervisor.restarts
+        return self.cores.restarts
 
     async def prepare(self, prompt: Prompt, params: SamplingParams, pooled: bool = False) -> Job:
         """Tokenize, check and compile a request, off the event loop. Raises InvalidRequest."""
@@ -182,37 +183,37 @@ class Front:
 async def open_front(config: EngineConfig) -> AsyncIterator[Front]:
     """Start an engine. Leaving the block waits for pending writes to reach the disk."""
     inbox: Mailbox[m.ToTokenizer] = Mailbox()
-    supervisor, holdings = Supervisor(inbox), m.Holdings()
+    cores, holdings = supervise(config, inbox), m.Holdings()
     async with contextlib.AsyncExitStack() as stack:
-        await supervisor.spawn()
+        await cores.spawn()
         try:
-            ready, text = await _load(config, supervisor, holdings)
+            ready, text = await _load(config, cores, holdings)
         except BaseException:
-            await supervisor.stop()
+            await cores.stop()
             raise
         for line in ready.summary:
             log.info("%s", line)
         room = ready.max_num_seqs + config.max_queued
-        actor = TokenizerActor(supervisor, room, config.max_queued_tokens)
-        supervisor.has_work = actor.has_work
-        front = Front(config, text, ready, supervisor, inbox, actor, holdings)
+        actor = TokenizerActor(cores, room, config.max_queued_tokens)
+        cores.has_work = actor.has_work
+        front = Front(config, text, ready, cores, inbox, actor, holdings)
         # Undone in reverse, so that the actor is still there to tell callers of the stop.
         stack.callback(asyncio.create_task(actor.run(inbox)).cancel)
-        stack.push_async_callback(supervisor.stop)
-        stack.callback(asyncio.create_task(supervisor.run()).cancel)
+        stack.push_async_callback(cores.stop)
+        stack.callback(asyncio.create_task(cores.run()).cancel)
         stack.push_async_callback(front.close)
         await front.adapters.load_all(config.lora_modules)
         yield front
 
 
 async def _load(
-    config: EngineConfig, supervisor: Supervisor, holdings: m.Holdings
+    config: EngineConfig, cores: Supervisor | Replicas, holdings: m.Holdings
 ) -> tuple[m.Ready, "_Text"]:
     """The core loads the model while this process loads the tokenizer."""
     folder = await _download(config)
     loading = asyncio.create_task(asyncio.to_thread(_load_text, config, folder))
     try:
-        ready = await supervisor.load(m.Start(config, str(folder), holdings=holdings))
+        ready = await cores.load(m.Start(config, str(folder), holdings=holdings))
     finally:  # if both fail, the model's fault is the one to report
         await asyncio.gather(loading, return_exceptions=True)
     return ready, loading.result()

@@ -493,7 +493,7 @@ class Call(Message):
     """For a Submit, the `Reply` that turns its outputs into deltas."""
 
 
-ToCore = Start | Submit | Abort | Question | Source
+ToCore = Start | Submit | Abort | Question | Source | Regroup
 ToFront = Ready | Failed | Outputs | Question | Missing | Elsewhere | Regroup
 ToExecutor = StepPlan | Prepare | Forget | Clear | Profile | Command
 FromExecutor = Prepared | StepResult | Rebased

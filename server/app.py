@@ -17,6 +17,7 @@ from server.openai.responses.routes import Responses
 from server.openai.routes import OpenAI
 from server.openapi import openapi
 from server.origins import guard_origins
+from server.replicas import Scaling
 from server.request_ids import add_request_id
 from server.tgi.routes import Tgi
 from server.wire import json_response
@@ -45,7 +46,7 @@ def create_app(front: Front, config: ServerConfig, model: str) -> web.Applicatio
         raise EngineError(f"lora_modules: {name!r} is the name of the base model")
     for named in (OpenAI, Responses, Pooling, Tgi, Changes):
         app.add_routes(named(front, name).routes())
-    for plain in (Native, Admin, Metrics):
+    for plain in (Native, Admin, Scaling, Metrics):
         app.add_routes(plain(front).routes())
     app.add_routes([web.get("/openapi.json", openapi)])
     return app

@@ -18,6 +18,7 @@ from server.openai.pooling import EmbeddingRequest, ScoreRequest
 from server.openai.replies import Json
 from server.openai.requests import ChatRequest, CompletionRequest
 from server.openai.responses.requests import ResponseRequest
+from server.replicas import AddReplica, RemoveReplica
 from server.tgi import requests as tgi
 from server.tokens import DetokenizeRequest, TokenizeRequest
 from server.wire import json_response
@@ -104,6 +105,8 @@ _OPERATIONS = {
     "POST /admin/resume": Operation("Serve requests again"),
     "POST /admin/sleep": Operation("Give the device's memory back"),
     "POST /admin/wake": Operation("Take it again"),
+    "POST /admin/replicas/add": Operation("Start one more replica", (AddReplica,)),
+    "POST /admin/replicas/remove": Operation("Drain a replica and stop it", (RemoveReplica,)),
     "POST /admin/profile/start": Operation("Start the torch profiler"),
     "POST /admin/profile/stop": Operation("Stop it, and give the path of its trace"),
     "GET /health": Operation("Check that the core can serve"),

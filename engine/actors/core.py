@@ -65,5 +65,5 @@ async def run_core(
         actors.create_task(
             run_scheduler(scheduler, inbox, front, to_executor, to_tiers, steward.weights)
         )
-        await TierActor(tiers.manager, inbox, front).run(to_tiers)
+        await TierActor(tiers.manager, inbox, front, start.replica).run(to_tiers)
         executor.cancel()
