@@ -1,16 +1,21 @@
 """The host's side of steering: what a request has produced, and so what may come next."""
 
 import asyncio
+import contextlib
 from array import array
 from collections import defaultdict
+from copy import copy
 from typing import TYPE_CHECKING
 
+from engine.errors import EngineError
 from engine.executor.edits import Edits
 from engine.grammars.spec import CompiledGrammar, Vocabulary
 from engine.messages import Steering, Submit
 
 if TYPE_CHECKING:
     from engine.grammars.matching import Grammars, Matcher
+
+STEERING_FAULTS = EngineError, RuntimeError  # xgrammar raises the second
 
 
 class Steerer:
@@ -24,7 +29,8 @@ class Steerer:
         self._in_prompt = _written(submit) if steering.repetition_penalty != 1 else set()
         self._repeats = array("i", self._in_prompt)
 
-    def accept(self, token: int) -> None:
+    def accept(self, token: int) -> bool:
+        """Returns whether the grammar, if there is one, has moved on."""
         steering, new = self._steering, token not in self._in_reply
         self._generated += 1
         self._in_reply.add(token)
@@ -32,8 +38,7 @@ class Steerer:
             self._shifts[token] -= steering.frequency_penalty + new * steering.presence_penalty
         if steering.repetition_penalty != 1 and new and token not in self._in_prompt:
             self._repeats.append(token)
-        if self._matcher:
-            self._matcher.accept(token)
+        return not self._matcher or self._matcher.accept(token)
 
     def write(self, edits: Edits, row: int) -> None:
         if self._repeats:
@@ -51,6 +56,26 @@ class Steerer:
         if too_early and (endless := mask & ~edits.mask_of(self._end_tokens)).any():
             mask = endless
         edits.restrict(row, mask)
+
+    def write_ahead(self, edits: Edits, row: int, drafts: list[int]) -> int:
+        """Write a row for what would follow each draft, and return how many could be written.
+
+        A fault here fails nobody, since the reply may never get so far.
+        """
+        if not drafts:
+            return 0
+        ahead = copy(self)
+        ahead._in_reply, ahead._shifts = copy(self._in_reply), copy(self._shifts)
+        ahead._repeats = copy(self._repeats)
+        taken = written = 0
+        with contextlib.suppress(*STEERING_FAULTS):
+            while taken < len(drafts) and ahead.accept(drafts[taken]):
+                taken += 1
+                ahead.write(edits, row + written)
+                written += 1
+        if self._matcher:
+            self._matcher.undo(taken)
+        return written
 
 
 def _written(submit: Submit) -> set[int]:

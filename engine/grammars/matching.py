@@ -71,6 +71,10 @@ class Matcher:
             return self._allows_marker(marker) and self._matcher.accept_string(marker)
         return self._matcher.accept_token(token)
 
+    def undo(self, count: int) -> None:
+        """Take back so many accepted tokens."""
+        self._matcher.rollback(count)
+
     def fill(self, mask: np.ndarray) -> None:
         """Set the bit of each token that may come next. Raises EngineError to fail this reply."""
         if self._matcher.is_terminated():

@@ -30,8 +30,7 @@ async def run_scheduler(
                     front.send(m.Outputs([m.Output(request, [], error=_LOST, unavailable=True)]))
                 case m.Submit():
                     scheduler.submit(message)
-                    if message.recipe.steering:
-                        executor.send(m.Prepare(message))
+                    executor.send(m.Prepare(message))
                 case m.Prepared(request, None):
                     scheduler.prepared(request)
                 case m.Prepared(request, error):
@@ -51,6 +50,7 @@ async def run_scheduler(
                     tiers.send(m.GetStats(request, scheduler.stats()))
                 case m.Clear():
                     scheduler.clear()
+                    executor.send(message)
                     tiers.send(message)
                 case m.Profile() | m.Command(order=m.LoadAdapter() | m.UnloadAdapter()):
                     executor.send(message)

@@ -5,18 +5,9 @@ from collections import deque
 from itertools import islice
 from operator import attrgetter
 
-from engine.messages import (
-    STEPS_IN_FLIGHT,
-    Chunk,
-    Extra,
-    Fetched,
-    Output,
-    Stats,
-    StepPlan,
-    StepResult,
-    Submit,
-)
+from engine.messages import Chunk, Extra, Fetched, Output, Stats, StepPlan, StepResult, Submit
 from engine.results import Logprob
+from engine.scheduler.lookahead import Lookahead
 from engine.scheduler.prefix_cache import PrefixCache
 from engine.scheduler.sequence import Sequence
 from engine.scheduler.waiting import Waiting
@@ -24,13 +15,19 @@ from engine.scheduler.waiting import Waiting
 
 class Scheduler:
     def __init__(
-        self, cache: PrefixCache, max_sequences: int, max_tokens: int, max_loras: int = 1
+        self,
+        cache: PrefixCache,
+        max_sequences: int,
+        max_tokens: int,
+        max_loras: int = 1,
+        stages: int = 1,
     ) -> None:
         self.cache = cache
         self._max_sequences = max_sequences
         self._max_tokens = max_tokens
         self._max_loras = max_loras
         self._waiting = Waiting()
+        self._lookahead = Lookahead(cache, stages)
         self._forgotten: list[int] = []
         self._newcomers: list[Sequence] = []
         # Oldest first. A finished sequence stays until no step or fetch is using its pages.
@@ -55,7 +52,7 @@ class Scheduler:
     def abort(self, request: int) -> None:
         if sequence := self._waiting.get(request):
             self._waiting.remove(sequence)
-            self._forget(sequence)
+            self._forgotten.append(request)
         if sequence := self._admitted.get(request):
             sequence.finished = True
             self._retire_if_done(sequence)
@@ -79,7 +76,8 @@ class Scheduler:
         """The next step, or None until something else has happened."""
         while True:
             self._admit()
-            shares = self._share_budget() if len(self._steps) < STEPS_IN_FLIGHT else []
+            may_launch = len(self._steps) < self._lookahead.most_in_flight
+            shares = self._share_budget() if may_launch else []
             if all(self.cache.grow(sequence, count) for sequence, count in shares):
                 break
             # Steps and stores that end may free pages. Preempt only when none is left to wait for.
@@ -89,25 +87,27 @@ class Scheduler:
         if not shares:
             return None
         step = [(sequence, sequence.take(count)) for sequence, count in shares]
+        self._lookahead.grant(step)
         self._steps.append(step)
         return StepPlan([chunk for _, chunk in step])
 
     def commit(self, result: StepResult) -> list[Output]:
         """Take in the result of the oldest step in flight."""
         sampled, scored = enumerate(result.sampled), iter(result.scored)
-        outputs, computed = [], 0
+        outputs, computed = [], result.drafted
         for sequence, chunk in self._steps.popleft():
-            sequence.steps_in_flight -= 1
+            sequence.land(accepted := result.accepted.get(chunk.request, 0))
             computed += len(chunk.tokens)
             if chunk.targets:  # after a preemption, these replace what came before
                 sequence.prompt_logprobs[chunk.start :] = islice(scored, len(chunk.targets))
-            row, token = next(sampled) if chunk.samples else (0, None)
             if error := result.errors.get(chunk.request):
                 outputs += self._fail(sequence, error)
-            elif token and not sequence.finished:
-                outputs += self._advance(sequence, token, result.extras.get(row))
-            self.cache.publish(sequence, chunk.start + len(chunk.tokens))
+            for row, token in islice(sampled, chunk.samples + accepted):
+                if not sequence.finished:
+                    outputs += self._advance(sequence, token, result.extras.get(row))
+            self.cache.publish(sequence, chunk.start + len(chunk.tokens) + accepted)
             self._retire_if_done(sequence)
+        self._lookahead.observe(result)
         self.cache.observe_step(computed, result.seconds)
         self._step_count += 1
         self._busy_seconds += result.seconds
@@ -116,7 +116,7 @@ class Scheduler:
         return outputs
 
     def take_forgotten(self) -> list[int]:
-        """The steered requests that have left since the last call."""
+        """The requests that have left since the last call."""
         forgotten, self._forgotten = self._forgotten, []
         return forgotten
 
@@ -139,6 +139,8 @@ class Scheduler:
             device=self.cache.pool.stats(),
             prompt_tokens=self.cache.prompt_tokens,
             saved_prefill_seconds=self.cache.saved_seconds,
+            drafted_tokens=self._lookahead.drafted,
+            accepted_tokens=self._lookahead.accepted,
         )
 
     def _admit(self) -> None:
@@ -173,7 +175,7 @@ class Scheduler:
 
         So that no prompt can starve, the oldest one is sure of a quarter of the budget.
         """
-        ready = [s for s in self._admitted.values() if not s.finished and s.owed]
+        ready = self._lookahead.ready(self._admitted.values())
         oldest = next((sequence for sequence in ready if sequence.owed > 1), None)
         reserved = min(oldest.owed, self._max_tokens // 4) if oldest else 0
         budget = self._max_tokens - reserved
@@ -212,10 +214,6 @@ class Scheduler:
     def _retire_if_done(self, sequence: Sequence) -> None:
         if sequence.finished and not sequence.steps_in_flight and not sequence.fetching:
             self.cache.release(self._admitted.pop(sequence.request))
-            self._forget(sequence)
-
-    def _forget(self, sequence: Sequence) -> None:
-        if sequence.recipe.steering:
             self._forgotten.append(sequence.request)
 
 

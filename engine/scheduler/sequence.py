@@ -61,9 +61,14 @@ class Sequence:
         return len(self.tokens) - self.prompt_length
 
     @property
+    def remaining(self) -> int:
+        """The most tokens that it may yet generate."""
+        return self.recipe.max_tokens - self.generated
+
+    @property
     def owed(self) -> int:
         """Tokens that could be computed now."""
-        if self.fetching or self.generated + self.awaited == self.recipe.max_tokens:
+        if self.fetching or self.awaited == self.remaining:
             return 0
         return len(self.tokens) + self.awaited - self.planned
 
@@ -79,9 +84,15 @@ class Sequence:
         self.awaited += samples
         return chunk
 
+    def land(self, accepted: int) -> None:
+        """A step has ended. Each draft that it accepted was one more token computed and sampled."""
+        self.steps_in_flight -= 1
+        self.planned += accepted
+        self.awaited += accepted
+
     def append(self, token: int) -> FinishReason | None:
         self.tokens.append(token)
         self.awaited -= 1
         if token in self.recipe.end_tokens:
             return "stop"
-        return "length" if self.generated == self.recipe.max_tokens else None
+        return None if self.remaining else "length"

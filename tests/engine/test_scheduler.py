@@ -160,3 +160,35 @@ def test_a_steered_request_waits_to_be_prepared_and_is_forgotten_when_it_leaves(
     assert step(scheduler) == {1: 4}
     scheduler.abort(0)
     assert scheduler.take_forgotten() == [1, 0]
+
+
+def wishing(scheduler, count, accepted=0):
+    sampled = [Logprob(7, -1.0)] * (1 + accepted)
+    result = m.StepResult(sampled, [], 0.01, accepted={0: accepted}, wishes={0: count})
+    return scheduler.commit(result)
+
+
+def test_a_wish_to_draft_waits_for_the_steps_in_flight_and_then_gets_pages():
+    scheduler, _ = make()
+    submit(scheduler, 0, prompt(12))
+    scheduler.plan(), scheduler.plan()
+    wishing(scheduler, 8)
+    assert scheduler.plan() is None
+    wishing(scheduler, 5)
+    (chunk,) = scheduler.plan().chunks
+    assert (chunk.start, chunk.tokens, chunk.drafts, len(chunk.pages)) == (13, [7], 5, 2)
+    assert scheduler.plan() is None
+    assert len(wishing(scheduler, 0, accepted=1)) == 2
+    assert scheduler.stats().device.cached_pages == 0  # its last slot holds a rejected draft
+    assert step(scheduler) == {0: 1}
+    assert scheduler.stats().device.cached_pages == 1
+    assert [scheduler.plan().chunks[0].start for _ in range(2)] == [16, 17]
+
+
+def test_drafts_get_no_room_beyond_max_tokens_or_the_pages_to_spare():
+    for pages, max_tokens, drafts in [(64, 4, 2), (2, 20, 3)]:
+        scheduler, _ = make(pages)
+        submit(scheduler, 0, prompt(12), max_tokens)
+        scheduler.plan()
+        wishing(scheduler, 9)
+        assert scheduler.plan().chunks[0].drafts == drafts
