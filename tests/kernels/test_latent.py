@@ -64,7 +64,7 @@ def check_latent_attention(ops, spans, *shape):
 @pytest.mark.parametrize(
     "shape",
     [
-        (4, 32, 16, 16),
+        pytest.param((4, 32, 16, 16), marks=full),
         (5, 48, 8, 32),
         pytest.param((1, 16, 16, 16), marks=full),
         pytest.param((16, 512, 64, 16), marks=full),

@@ -64,7 +64,7 @@ def check_attention(ops, heads, spans, turned=None, **options):
 @pytest.mark.parametrize(
     "heads",
     [
-        Heads(3, 1, 64),
+        pytest.param(Heads(3, 1, 64), marks=full),
         Heads(4, 2, 48, page_size=32),
         pytest.param(Heads(2, 2, 16), marks=full),
         pytest.param(Heads(7, 1, 80, page_size=128), marks=full),
@@ -78,6 +78,7 @@ def test_attention_over_a_mixed_batch(quantized, heads):
     check_attention(quantized, heads, MIXED)
 
 
+@full
 def test_attention_with_a_window_a_softcap_and_a_partial_rope(quantized):
     spans = [(100, 101), (60, 70)]
     check_attention(quantized, Heads(2, 1, 32), spans, turned=8, window=23, softcap=2.0)

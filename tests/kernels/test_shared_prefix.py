@@ -82,7 +82,7 @@ SETS = [(0, [40]), (9, [1, 0, 70, 17, 5]), (4, [3, 30]), (0, [1]), (1, [2, 2])]
     "heads",
     [
         Heads(3, 1, 32),
-        Heads(2, 2, 16, page_size=32),
+        pytest.param(Heads(2, 2, 16, page_size=32), marks=full),
         pytest.param(Heads(15, 5, 64), marks=full),
         pytest.param(Heads(7, 1, 80, page_size=128), marks=full),
         pytest.param(Heads(32, 2, 128), marks=full),
@@ -93,13 +93,15 @@ def test_sets_among_other_sequences(ops, heads):
     check(ops, Step(ops, heads, SETS, [PADDING, (20, 29)]))
 
 
-@pytest.mark.parametrize(("window", "softcap"), [(20, 0.0), (150, 2.0)])
+@pytest.mark.parametrize(("window", "softcap"), [pytest.param(20, 0.0, marks=full), (150, 2.0)])
 def test_sets_with_a_window_or_a_softcap(ops, window, softcap):
     step = Step(ops, Heads(2, 1, 16), [(12, [1, 9, 30]), (8, [2, 200])])
     check(ops, step, window=window, softcap=softcap)
 
 
-@pytest.mark.parametrize("kv_format", ["int8", "fp8", "int4"])
+@pytest.mark.parametrize(
+    "kv_format", ["int8", *(pytest.param(name, marks=full) for name in ("fp8", "int4"))]
+)
 def test_sets_over_quantized_pages(ops, kv_format):
     ops = with_kv_format(ops, kv_format)
     check(ops, Step(ops, Heads(2, 1, 32), [(9, [1, 20, 7])]))
