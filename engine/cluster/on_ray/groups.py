@@ -48,6 +48,8 @@ def connect() -> bool:
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
         ray.init(address, namespace=NAMESPACE, logging_level=logging.ERROR)
+    except ray.exceptions.AuthenticationError:
+        raise EngineError("the Ray cluster needs its token: copy ~/.ray/auth_token here") from None
     except (OSError, ValueError, OverflowError, RuntimeError) as error:
         cause = "none is running on this machine" if address == "auto" else f"{address}: {error}"
         advice = "start one with `ray start`, or set RAY_ADDRESS to its HOST:PORT"

@@ -1,0 +1,160 @@
+"""What `test_ray.py` runs in a network namespace that has only loopback.
+
+Its arguments are a scenario's name, a model, and a folder for the cluster's files.
+"""
+
+import asyncio
+import contextlib
+import ctypes
+import functools
+import json
+import os
+import socket
+import sys
+from pathlib import Path
+
+import psutil
+
+from tests.cluster.calls import (
+    LONG,
+    Stream,
+    cores_under,
+    generated,
+    post,
+    prompt,
+    refusal,
+    serve,
+    states,
+    until,
+)
+
+ADDRESS = "127.0.0.1:6379"
+RAY = {"distributed_executor_backend": "ray", "routing": "round-robin"}
+_ADOPT_ORPHANS = 36  # PR_SET_CHILD_SUBREAPER
+
+
+@functools.cache
+def cluster():
+    from ray.cluster_utils import Cluster  # Ray reads the variables of `main` as it is imported
+
+    return Cluster(shutdown_at_exit=False)
+
+
+def start_node(cpus, head=False):
+    """Returns its raylet, under which all of the node's work runs."""
+    settings = {"gcs_server_port": 6379, "include_dashboard": False} if head else {}
+    node = cluster().add_node(num_cpus=cpus, node_ip_address="127.0.0.1", **settings)
+    return psutil.Process(node.all_processes["raylet"][0].process.pid)
+
+
+def kill(processes):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def failure(model, **settings):
+    try:
+        with serve(model, **RAY | settings):
+            raise AssertionError("it started")
+    except RuntimeError as error:
+        return str(error).strip().splitlines()[-1]
+
+
+def two_nodes(model):
+    start_node(1, head=True)
+    second = start_node(1)
+    with serve(model, dp=2, **RAY) as server:
+        cold, fetched = [Stream(server, prompt(100), LONG).finish() for _ in range(2)]
+        assert (fetched.logprobs, fetched.cached) == (cold.logprobs, {"peer": 96})
+
+        # The node's core is spared, and must end by itself.
+        (core,) = cores_under(second.pid)
+        doomed = [p for p in (second, *second.children(recursive=True)) if p != core]
+        core.suspend()  # to learn which replica it is, and make it the next in turn
+        until(lambda: "stuck" in states(server))
+        if states(server)[0] != "stuck":
+            Stream(server, prompt(9), 1).finish()
+        core.resume()
+        stream = Stream(server, prompt(100), LONG)
+        kill(doomed)
+        assert stream.finish().logprobs == cold.logprobs
+        assert [count > LONG + 1 for count in generated(server) if count] == [True]
+        assert server.stop() == 0
+    until(lambda: not cores_under(os.getpid()), 25)
+    return {"prompt": prompt(100), "tokens": cold.tokens, "logprobs": cold.logprobs}
+
+
+def shared_group(model):
+    assert "no Ray cluster" in failure(model)
+    start_node(1, head=True)
+    second = start_node(1)
+    assert "no room for dp 3: 3 x 1 CPU (2 of 2 free)" in failure(model, dp=3)
+    group = RAY | {"dp": 2, "prefill_replicas": 1, "replica_group": "ours"}
+    with serve(model, **group) as first, serve(model, **group) as other:
+        assert len(cores_under(os.getpid())) == 2
+        assert "another page_size: 16" in failure(model, page_size=32, **group)
+        assert "replica_group" in refusal(other, "/admin/sleep")
+        assert "no room for replica 2" in refusal(first, "/admin/replicas/add")
+
+        cold = Stream(first, prompt(500), 500).finish()
+        assert (cold.cached, generated(other)) == ({}, [500, 1])
+        streams = [Stream(server, prompt(500), 500) for server in (first, other)]
+        for stream in streams:
+            assert (stream.finish().logprobs, stream.cached) == (cold.logprobs, {"device": 496})
+
+        start_node(2)
+        assert json.load(post(first, "/admin/replicas/add")) == {"replica": 2}
+        until(lambda: states(other) == ["serving"] * 3)
+        kill([second, *second.children(recursive=True)])
+        until(lambda: other.stats()["core_restarts"] == first.stats()["core_restarts"] == 1)
+        post(other, "/admin/replicas/remove", replica=0)
+        until(lambda: len(states(first)) == 2)
+
+        assert first.stop() == 0
+        assert Stream(other, prompt(500), 500).finish().logprobs == cold.logprobs
+        assert len(cores_under(os.getpid())) == 2
+    until(lambda: not cores_under(os.getpid()), 5)
+    return {"prompt": prompt(500), "tokens": cold.tokens, "logprobs": cold.logprobs}
+
+
+def further_rank(model):
+    from engine import messages as m
+    from engine.actors.mailbox import Mailbox
+    from engine.cluster.on_ray import groups
+    from engine.cluster.on_ray.site import rank_spawner
+    from engine.config import make_config
+
+    async def run():
+        groups.connect()
+        groups.create(name := groups.Name("ours", 0), [{"CPU": 1}] * 2, shared=False)
+        inbox = Mailbox()
+        process = await rank_spawner(str(name), 1)("engine.actors.core_main", m.ToFront, inbox)
+        process.send(m.Start(make_config(model=model, max_model_len=5000), model))
+        heard = []
+        while not (heard and isinstance(heard[-1], m.Closed)):
+            heard += await inbox.receive()
+        await process.stop(0)
+        return heard[0].reason
+
+    start_node(2, head=True)
+    return asyncio.run(run())
+
+
+def main(scenario, model, home):
+    assert [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup] == ["lo"]
+    assert not psutil.net_connections(), "this is not a network namespace of its own"
+    Path(home, "ray_bootstrap_config.yaml").write_text("cluster_name: test\n")
+    os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))  # compiled kernels
+    os.environ |= {"HOME": home, "RAY_ADDRESS": ADDRESS, "RAY_USAGE_STATS_ENABLED": "0"}
+    os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_TMPDIR": home, "TMPDIR": home}
+    ctypes.CDLL(None).prctl(_ADOPT_ORPHANS, 1)
+    try:
+        Path(home, "result.json").write_text(json.dumps(globals()[scenario](model)))
+    finally:
+        kill(psutil.Process().children(recursive=True))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
+    os._exit(0)  # a Ray client would wait for its cluster

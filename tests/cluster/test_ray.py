@@ -1,0 +1,55 @@
+"""Real Ray clusters. Ray asks around when it starts, so each has only loopback to ask."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.cluster.on_ray import kill
+from tests.support.models import expected_logprobs
+
+ISOLATED = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+
+
+@pytest.fixture
+def play(tiny):
+    if importlib.util.find_spec("ray") is None:
+        pytest.skip("Ray is not installed")
+    try:
+        subprocess.run([*ISOLATED, "true"], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip("`unshare -n` or `ip` is refused here, and Ray is not started without them")
+
+    def run(scenario):
+        with tempfile.TemporaryDirectory(dir="/tmp") as home:  # Ray's sockets need a short path
+            command = [sys.executable, "-m", "tests.cluster.on_ray", scenario, str(tiny), home]
+            env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+            script = psutil.Popen([*ISOLATED, *command], env=env)
+            try:
+                assert script.wait(400) == 0
+            finally:
+                if script.is_running():
+                    kill([*script.children(recursive=True), script])
+            return json.loads(Path(home, "result.json").read_text())
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "scenario", ["two_nodes", pytest.param("shared_group", marks=pytest.mark.full)]
+)
+def test_a_server_on_ray_is_right_through_all_that_befalls_it(tiny, play, scenario):
+    reply = play(scenario)
+    expected = expected_logprobs(tiny, reply["prompt"], reply["tokens"]).tolist()
+    assert reply["logprobs"] == pytest.approx(expected, abs=0.001)
+
+
+@pytest.mark.full
+def test_a_further_rank_runs_in_its_replicas_placement_group(play):
+    assert "max_model_len 5000" in play("further_rank")
