@@ -147,3 +147,9 @@ def test_a_push_costs_no_more_late_in_a_long_reply(start, piece):
     early = cost()
     parser.push(piece * 500_000)
     assert min(cost(), cost(), cost()) < 4 * early
+
+
+def test_granite_may_write_its_trigger_without_bars():
+    text = "So. " + spelled("granite", OSLO).replace("<|tool_call|>", "<tool_call>")
+    assert "<tool_call>[" in text
+    assert at_every_split(prepare("granite", tools=TOOLS), text) == ("", "So.", [OSLO], False)

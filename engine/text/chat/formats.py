@@ -23,12 +23,18 @@ class ToolFormat:
     """Patterns that all occur in a template of this format."""
     trigger: str
     """What ends the prose. With none, only the start of a reply can be a call."""
+    other_triggers: tuple[str, ...] = ()
+    """What some models write in its place, whatever their template says."""
     opening: str = ""
     before_name: str = '{"name": "'
     after_name: str = '", "arguments": '
     after_arguments: str = "}"
     separator: str = ", "
     closing: str = ""
+
+    @property
+    def triggers(self) -> list[str]:
+        return [self.trigger, *self.other_triggers]
 
     def header(self, tool: str) -> str:
         return self.before_name + tool + self.after_name
@@ -84,6 +90,7 @@ FORMATS = (
         name="granite",
         signs=(r"<\|tool_call\|>", r"<\|start_of_role\|>"),
         trigger="<|tool_call|>",
+        other_triggers=("<tool_call>",),
         opening="[",
         closing="]",
     ),
@@ -150,7 +157,7 @@ class ReplyShape:
         """What free text cannot hold."""
         words = list(self.markers)
         if self.tools and self.format.trigger:
-            words.append(self.format.trigger)
+            words += self.format.triggers
         if self.thinking:
             words += [self.thinking.start, self.thinking.end]
         return list(dict.fromkeys(words))

@@ -22,13 +22,12 @@ def constraint(
     shape: ReplyShape, wanted: StructuredOutputs | None, forbid_calls: bool
 ) -> StructuredOutputs | None:
     """One constraint for the whole reply: its reasoning, then content in a wanted form or calls."""
-    trigger = shape.format.trigger
     if shape.tools:
         answer = _answer_or_calls(shape, _callers_format(wanted) if wanted else None)
     elif wanted and shape.thinking:
         answer = _callers_format(wanted)
-    elif forbid_calls and trigger and not wanted:
-        answer = _text_without([trigger, *shape.reserved])
+    elif forbid_calls and shape.format.trigger and not wanted:
+        answer = _text_without([*shape.format.triggers, *shape.reserved])
     else:
         return wanted
     if shape.thinking:
@@ -44,21 +43,22 @@ def _reasoning(shape: ReplyShape, thinking: Thinking) -> Format:
 
 
 def _answer_or_calls(shape: ReplyShape, answer: Format | None) -> Format:
-    trigger, calls = shape.format.trigger, _calls(shape)
-    only_calls = _sequence(_GAP, _literal(trigger), calls)
+    triggers, calls = shape.format.triggers, _calls(shape)
+    any_trigger = _either(*map(_literal, triggers)) if triggers[1:] else _literal(triggers[0])
+    only_calls = _sequence(_GAP, any_trigger, calls)
     if shape.must_call:
         return only_calls
     if answer:
         return _either(only_calls, answer)
-    if not trigger:
+    if not shape.format.trigger:
         # Nothing but its brace announces a call, so prose must start with something else.
         first = {"type": "regex", "pattern": r"[^{ \n\r\t]"}
         return _either(only_calls, _sequence(_GAP, first, _text_without(shape.reserved)))
     return {
         "type": "dispatch",
-        "rules": [[trigger, calls]],
+        "rules": [[trigger, calls] for trigger in triggers],
         "loop": False,
-        "excludes": [word for word in shape.reserved if word != trigger],
+        "excludes": [word for word in shape.reserved if word not in triggers],
     }
 
 

@@ -42,14 +42,14 @@ class ShapedParser(Parser):
         return self.push("")
 
     def _read_reply(self) -> Reading[None]:
-        shape, cursor, trigger = self._shape, self._cursor, self._shape.format.trigger
+        shape, cursor, triggers = self._shape, self._cursor, self._shape.format.triggers
         if shape.thinking:
             yield from self._read_reasoning(shape.thinking)
-        if shape.tools and (yield from cursor.take([trigger])) is not None:
+        if shape.tools and (yield from cursor.take(triggers)) is not None:
             yield from self._read_calls()
         reserved = shape.reserved if shape.prose else []
         while word := (yield from cursor.until(reserved, self._content.write)):
-            if word == trigger and shape.tools:
+            if word in triggers and shape.tools:
                 self._content.trim()
                 yield from self._read_calls()
         self._content.close()
