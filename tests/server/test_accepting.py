@@ -1,8 +1,13 @@
 import asyncio
 import contextlib
 import socket
+import time
+from urllib.parse import urlsplit
+
+import psutil
 
 from server.accepting import accept_forever
+from tests.support.http import answer, serve
 
 
 async def test_all_who_wait_are_let_in_within_a_few_turns_of_the_loop():
@@ -25,3 +30,19 @@ async def test_all_who_wait_are_let_in_within_a_few_turns_of_the_loop():
         for transport in opened:
             transport.close()
     assert len(opened) == 50
+
+
+def test_a_server_out_of_descriptors_serves_again_when_clients_leave(tiny):
+    with serve(tiny, max_num_seqs=1) as server:
+        front = psutil.Process(server.process.pid)
+        _, most = front.rlimit(psutil.RLIMIT_NOFILE)
+        front.rlimit(psutil.RLIMIT_NOFILE, (front.num_fds() + 5, most))
+        address = urlsplit(server.url)
+        with contextlib.ExitStack() as clients:
+            for _ in range(20):
+                clients.enter_context(socket.create_connection((address.hostname, address.port)))
+            deadline = time.monotonic() + 30
+            while "Cannot accept" not in server.log:
+                assert time.monotonic() < deadline
+                time.sleep(0.05)
+        assert len(answer(server, [1, 2, 3]).tokens) == 8
