@@ -7,9 +7,11 @@ only a ratio of neighbouring runs means much on a shared machine.
 import argparse
 import statistics
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks.chart import draw
 from benchmarks.comparison import Row, alternate, compare, show
 from benchmarks.load import complete, decode_rate, random_prompt
 from benchmarks.servers import Server, drop_from_os_cache
@@ -48,6 +50,15 @@ class Suite:
     def batch(self, url: str) -> float:
         return 16 * 64 / max(timing.last for timing in complete(url, self.fresh(16, 64), 64))
 
+    def ask(self, url: str, document: list[int], tier: str | None = None) -> float:
+        """Milliseconds to the first token of a new question about a document."""
+        (timing,) = complete(url, [document + self.fresh(1, 8)[0]], 1)
+        if tier:
+            found = timing.usage["prompt_tokens_details"]["cached_tokens_by_tier"]
+            if found[tier] < 0.95 * len(document):
+                raise RuntimeError(f"a document did not come from the {tier} tier: {found}")
+        return 1000 * timing.first
+
     def throughput(self) -> Iterator[Row]:
         with self.serve("throughput") as server:
             for workload in (self.decode, self.prefill, self.batch):
@@ -60,33 +71,68 @@ class Suite:
         documents = self.fresh(DOCUMENTS, self.length)
         settings = {"device_cache_tokens": self.length + 32, "host_cache": "1GiB"}
 
-        def ask(url: str, document: list[int], tier: str | None = None) -> float:
-            (timing,) = complete(url, [document + self.fresh(1, 8)[0]], 1)
-            if tier:
-                found = timing.usage["prompt_tokens_details"]["cached_tokens_by_tier"]
-                if found[tier] < 0.95 * self.length:
-                    raise RuntimeError(f"a document did not come from the {tier} tier: {found}")
-            return 1000 * timing.first
-
         peer = self.options.returning_peer
         ours: list[float] = []
         theirs: list[float] = []
         with self.serve("cached", **settings) as server:
-            cold = [ask(server.url, document) for document in documents]
+            cold = [self.ask(server.url, document) for document in documents]
             for document in documents if peer else []:
-                ask(peer, document)
+                self.ask(peer, document)
             for document in documents * self.options.rounds:
                 server.settle()
-                ours.append(ask(server.url, document, "host"))
-                theirs += [ask(peer, document)] if peer else []
+                ours.append(self.ask(server.url, document, "host"))
+                theirs += [self.ask(peer, document)] if peer else []
         yield compare("returning, from host memory", "ms", ours, theirs)
         for name in ("restarted, from disk", "restarted, OS cache dropped"):
             if "dropped" in name:
                 drop_from_os_cache(self.scratch / "cached")
             with self.serve("cached", **settings) as server:
-                warm = [ask(server.url, document, "disk") for document in documents]
+                warm = [self.ask(server.url, document, "disk") for document in documents]
             sooner = statistics.median(cold) / statistics.median(warm)
             yield compare(name, "ms", warm) | {"times_sooner_than_cold": sooner}
+
+    def long(self) -> Iterator[Row]:
+        length = 4 * self.length
+
+        def rate(url: str) -> float:
+            return length / complete(url, self.fresh(1, length), 1)[0].first
+
+        with self.serve("long") as server:
+            urls = [server.url, *filter(None, [self.options.returning_peer])]
+            runs = alternate(rate, urls, self.options.rounds, server.settle)
+        yield compare(f"prefill of {length} tokens", "tokens/s", *runs)
+
+    def lengths(self) -> Iterator[Row]:
+        """Each document is computed once. The other times are medians over the rounds."""
+        documents = [self.fresh(1, self.length * 2**power // 4)[0] for power in range(5)]
+        filler = self.fresh(1, len(documents[-1]))[0]
+        settings = {"device_cache_tokens": len(filler) + 16, "host_cache": "2GiB"}
+        times: list[dict[str, list[float]]] = [defaultdict(list) for _ in documents]
+        with self.serve("lengths", **settings) as server:
+            for document, taken in zip(documents, times, strict=True):
+                for source in ["cold", *["host", "device"] * self.options.rounds]:
+                    if source == "host":
+                        self.ask(server.url, filler)
+                    server.settle()
+                    tier = None if source == "cold" else source
+                    taken[source].append(self.ask(server.url, document, tier))
+        for _ in range(self.options.rounds):
+            with self.serve("lengths", **settings) as server:
+                for document, taken in zip(documents, times, strict=True):
+                    taken["disk"].append(self.ask(server.url, document, "disk"))
+                    server.settle()
+        rows = [
+            {
+                "workload": f"first token after {len(document)}",
+                "unit": "ms",
+                "tokens": len(document),
+            }
+            | {source: statistics.median(values) for source, values in taken.items()}
+            for document, taken in zip(documents, times, strict=True)
+        ]
+        if self.options.chart:
+            draw(rows, Path(self.options.model).name, self.options.chart)
+        yield from rows
 
     def overhead(self) -> Iterator[Row]:
         """Cold prompts with short replies write the most pages for the least work.
@@ -147,7 +193,7 @@ class Suite:
 
 
 def main() -> None:
-    parts = ["throughput", "cached", "overhead", "sampling", "footprint"]
+    parts = ["throughput", "long", "cached", "lengths", "overhead", "sampling", "footprint"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.serving", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--peer", metavar="URL", help="a peer with room for 16 streams")
@@ -156,6 +202,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--pairs", type=int, default=40, help="in each round of overhead")
     parser.add_argument("--prompt-tokens", type=int, default=1024)
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="where to draw lengths")
     parser.add_argument("--json", action="store_true", help="print each row as JSON")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

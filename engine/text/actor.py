@@ -76,7 +76,9 @@ class TokenizerActor:
                     case m.GetStats(request) | m.Clear(request) | m.Profile(request):
                         self._answer(request, message)
                     case m.Command(request, holdings=holdings):
-                        self.lost_weights = holdings is not None and holdings.weights == ""
+                        self.lost_weights = (
+                            holdings.weights == "" if holdings else self.lost_weights
+                        )
                         self._answer(request, message)
                     case m.Closed():
                         self._suspend()

@@ -95,8 +95,11 @@ async def test_a_training_run_from_no_weights_through_restarts(tmp_path, monkeyp
         assert logprob_error(adapted, DOCUMENT, await sample(engine, adapter="kept")) < 0.001
         with pytest.raises(EngineError, match="adapter"):
             await sample(engine, adapter="changed")
+        await engine.unload_adapter("kept")
+        await asyncio.sleep(0)
 
         await broadcast(engine, third.state_dict())
+        assert engine._front._commands.holdings.adapters == {}
         assert logprob_error(third, DOCUMENT, await sample(engine)) < 0.001
         with pytest.raises(InvalidRequest, match="update both"):
             await engine.update_weights({QUERIES: first.state_dict()[QUERIES]})

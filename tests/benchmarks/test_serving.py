@@ -41,6 +41,16 @@ def test_serving(tiny, parts, rows):
 
 
 @pytest.mark.full
+def test_the_chart(tiny, tmp_path):
+    options = ["--prompt-tokens=192", "--rounds=1", "--chart", tmp_path / "chart.svg"]
+    assert (
+        len(run("serving", "--model", tiny, *options, "--only", "long", "lengths").splitlines())
+        == 6
+    )
+    assert all(f"{s}: " in (tmp_path / "chart.svg").read_text() for s in ("cold", "disk", "device"))
+
+
+@pytest.mark.full
 def test_disk(tiny):
     results = json.loads(
         run("disk", "--model", tiny, "--pages=500", "--restore-mib=8", "--rounds=1")

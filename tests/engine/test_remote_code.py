@@ -29,7 +29,15 @@ def test_even_with_a_yes_waiting_on_standard_input(tiny, tmp_path, trusted):
     path.write_text(json.dumps(json.loads(path.read_text()) | own))
     flags = ["--disk-cache=0", "--max-num-seqs=1", "--max-tokens=1"]
     result = subprocess.run(
-        [sys.executable, "-m", "engine", "chat", folder, *flags, *["--trust-remote-code"] * trusted],
+        [
+            sys.executable,
+            "-m",
+            "engine",
+            "chat",
+            folder,
+            *flags,
+            *["--trust-remote-code"] * trusted,
+        ],
         input="y\n",
         env=os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")},
         capture_output=True,
