@@ -60,7 +60,7 @@ async def run_core(
     )
     async with asyncio.TaskGroup() as actors:
         executor = actors.create_task(
-            Executor(loaded.runner, steward, inbox, front).run(to_executor)
+            Executor(loaded.runner, steward, inbox, front, loaded.speculator).run(to_executor)
         )
         actors.create_task(
             run_scheduler(scheduler, inbox, front, to_executor, to_tiers, steward.weights)

@@ -15,6 +15,9 @@ from engine.executor.device import Device
 from engine.executor.inputs import Limits
 from engine.executor.inserts import Inserts
 from engine.executor.runner import Runner
+from engine.executor.speculation.drafter import Drafter
+from engine.executor.speculation.opening import open_drafter, with_room_for_drafts
+from engine.executor.speculation.speculator import Speculator
 from engine.executor.steward import Steward
 from engine.messages import ModelFacts
 from engine.models.adapters.bank import Bank
@@ -36,6 +39,7 @@ class Loaded(NamedTuple):
     facts: ModelFacts
     summary: str
     seconds: dict[str, float]
+    speculator: Speculator | None = None
 
 
 def load(config: EngineConfig, folder: Path, device: Device | None = None) -> Loaded:
@@ -50,6 +54,10 @@ def load(config: EngineConfig, folder: Path, device: Device | None = None) -> Lo
 
     began = time.time()
     opened = open_model(config, model_config, ops, device.free_memory())
+    sharing = not config.disable_cascade_attn
+    limits = Limits(config.page_size, opened.length, max_sequences, max_tokens, sharing)
+    drafter, opened = open_drafter(config, model_config, opened, device, limits)
+    rows = with_room_for_drafts(limits, device) if drafter else limits
     weights, layout = LiveWeights(opened.loader), opened.model.layout(config.page_size)
     identity = opened.model.identity | {
         "dtype": str(ops.weight_dtype),
@@ -60,13 +68,12 @@ def load(config: EngineConfig, folder: Path, device: Device | None = None) -> Lo
     identity |= {name: value for name, value in narrowed.items() if value}
 
     weighed = time.time()
-    sharing = not config.disable_cascade_attn
-    limits = Limits(config.page_size, opened.length, max_sequences, max_tokens, sharing)
     bank = Bank(opened.loader, opened.model.hidden_size, config.max_loras)
     inserts = Inserts(device, opened.model.hidden_size, bank, opened.tower)
     graphs = opened.model.capturable and not config.enforce_eager and ops.name != "reference"
-    runner = _start_runner(config, opened, device, limits, bank, inserts, graphs)
-    steward = Steward(device, runner, weights, bank, inserts, identity, graphs)
+    runner = _start_runner(config, opened, device, rows, bank, inserts, graphs, drafter)
+    steward = Steward(device, runner, weights, bank, inserts, identity, graphs, drafter)
+    speculator = Speculator(drafter, rows.max_sequences) if drafter else None
 
     seconds = {"imports and download": max(0, began - psutil.Process().create_time())}
     seconds |= {"weights": weighed - began, "kernels and graphs": time.time() - weighed}
@@ -79,7 +86,8 @@ def load(config: EngineConfig, folder: Path, device: Device | None = None) -> Lo
     )
     kinds = f"{config.quantization or ops.weight_dtype} weights, {ops.kv_format or ops.kv_dtype} KV"
     summary = f"{opened.summary}; {ops.name} kernels on {device.description}, {kinds}"
-    return Loaded(device, runner, limits, steward, facts, summary.replace("torch.", ""), seconds)
+    summary = summary.replace("torch.", "") + f", drafts by {config.speculate}" * bool(drafter)
+    return Loaded(device, runner, limits, steward, facts, summary, seconds, speculator)
 
 
 def open_device(config: EngineConfig, saved_dtype: str) -> Device:
@@ -135,8 +143,11 @@ def _start_runner(
     bank: Bank,
     inserts: Inserts,
     graphs: bool,
+    drafter: Drafter | None,
 ) -> Runner:
     model, compute = opened.model, device.stream("compute")
+    if drafter:
+        drafter.start(compute)
 
     def start(page_count: int, tokens: int) -> Runner:
         runner = Runner(model, device, compute, limits, page_count, bank, inserts)

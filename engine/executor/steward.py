@@ -11,6 +11,7 @@ from engine.errors import EngineError
 from engine.executor.device import Device
 from engine.executor.inserts import Inserts
 from engine.executor.runner import Runner
+from engine.executor.speculation.drafter import Drafter
 from engine.models.adapters.bank import Bank
 from engine.models.broadcast import receive
 from engine.models.checkpoint import Safetensors, read_tensor
@@ -32,7 +33,9 @@ class Steward:
         inserts: Inserts,
         identity: dict[str, str],
         graphs: bool,
+        drafter: Drafter | None = None,
     ) -> None:
+        self._drafter = drafter
         self._device, self._runner, self._bank, self._inserts = device, runner, bank, inserts
         self._weights, self._identity, self._graphs = weights, identity, graphs
         self._sources: list[Path] | None = None
@@ -92,10 +95,14 @@ class Steward:
             case m.Sleep() if not self._asleep:
                 self._runner.drop_graphs()
                 self._asleep = True
+                if self._drafter:
+                    self._drafter.sleep()
                 self._compute(self._sleep)
             case m.Wake() if self._asleep:
                 self._compute(self._wake)
                 self._capture()
+                if self._drafter:
+                    self._drafter.wake()
                 self._asleep = False
 
     def _load(self, *sources: Path) -> None:
