@@ -1,12 +1,24 @@
 """The CUDA backend runs on the GPU where there is one, and otherwise in Triton's interpreter,
 which miscomputes bfloat16."""
 
+from dataclasses import replace
+from importlib.util import find_spec
+
 import pytest
 import torch
 
 from tests.kernels.operands import CPU, GPU
 
 full = pytest.mark.full
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quicker_interpreter():
+    """It spends a third of its time on checks for overflow, and then drops their results."""
+    if not GPU and find_spec("triton"):
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        builder.options = replace(builder.options, sanitize_overflow=False)
 
 
 @pytest.fixture(
