@@ -24,6 +24,7 @@ class Limits:
     max_sequences: int
     max_tokens: int
     share_prefixes: bool = True
+    steps_in_flight: int = STEPS_IN_FLIGHT
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class StepBuffers:
         self._multi_axis = multi_axis
         self._buffer = torch.zeros(ends[-1], dtype=torch.int32, device=device.ops.device)
         self._tokens = self._buffer.new_zeros(tokens)
-        self._staging = cycle([device.staging(ends[-1]) for _ in range(STEPS_IN_FLIGHT)])
+        self._staging = cycle([device.staging(ends[-1]) for _ in range(limits.steps_in_flight)])
         self._sampled_at: dict[int, int] = {}
 
     def stage(self, chunks: list[Chunk], padding: int, slots: list[int]) -> Staged:

@@ -85,7 +85,9 @@ class Runner:
         counts = _split(tokens, sequences, self._limits.max_model_len)
 
         def stage(recipe: Recipe) -> Step:
-            return self.stage([Chunk(0, 0, [0] * count, pages, recipe, True) for count in counts])
+            return self.stage(
+                [Chunk(0, 0, [0] * n, pages, recipe, self.model.samples) for n in counts]
+            )
 
         self.run(stage(Recipe())).result()
         steered, edits = stage(Recipe(steering=Steering(top_logprobs=1))), self.new_edits()

@@ -9,6 +9,7 @@ from engine.models.architecture import Architecture, Latent
 from engine.models.layout import Region
 from engine.models.linear import Linear
 from engine.models.loader import Loader, Source
+from engine.models.shard import rows_of
 from engine_kernels.ops import Batch, Groups
 from engine_kernels.weights import Matrix, widen
 
@@ -26,11 +27,14 @@ class Attention:
     def __init__(self, shape: Architecture, loader: Loader, module: str, window: int) -> None:
         self._shape, self._ops, self._window = shape, loader.ops, window
         self._scale = shape.attention_scale or shape.head_dim**-0.5
-        heads = {"q": shape.num_attention_heads, "k": shape.num_key_value_heads}
-        queries, keys = (count * shape.head_dim for count in heads.values())
-        parts = {"qkv": queries + 2 * keys} if shape.fused else {"q": queries, "k": keys, "v": keys}
+        own = loader.shard.heads(shape.num_attention_heads, shape.num_key_value_heads)
+        self._heads = heads = {"q": own[0].size, "k": own[1].size}
+        queries, keys = (part.times(shape.head_dim) for part in own)
+        parts = {"q": queries.whole, "k": keys.whole, "v": keys.whole}
+        parts = {"qkv": sum(parts.values())} if shape.fused else parts
         outputs = {f"{module}.{name}_proj": count for name, count in parts.items()}
-        self._qkv = Linear(loader, shape.hidden_size, outputs, shape.qkv_bias)
+        rows = rows_of(queries, keys, keys)
+        self._qkv = Linear(loader, shape.hidden_size, outputs, shape.qkv_bias, rows)
         self.out = Linear(loader, queries, {f"{module}.o_proj": shape.hidden_size}, shape.out_bias)
 
         def read_norms(source: Source) -> Tensor:
@@ -44,7 +48,7 @@ class Attention:
 
     def region(self, name: str, page_size: int) -> Region:
         width = self._ops.kv_width(self._shape.head_dim)
-        block = self._shape.num_key_value_heads, 2, page_size, width
+        block = self._heads["k"], 2, page_size, width
         return Region(name, self._ops.kv_dtype, block)
 
     def __call__(self, x: Tensor, kv: Tensor, turn: Rotation, adapters: Groups | None) -> Tensor:
@@ -68,11 +72,12 @@ class LatentAttention:
         self._shape, self._latent, self._ops = shape, latent, loader.ops
         hidden, heads, rank = shape.hidden_size, shape.num_attention_heads, latent.kv_lora_rank
         plain, turned = latent.qk_nope_head_dim, shape.head_dim
+        self._heads, _ = loader.shard.heads(heads, heads)
 
         # The kernels pair a head's halves, and want the rotated parts of all heads side by side.
         pairs = torch.arange(turned)
         pairs = pairs.view(-1, 2).T.flatten() if latent.rope_interleave else pairs
-        by_head = torch.arange(heads * (plain + turned)).view(heads, -1)
+        by_head = torch.arange(heads * (plain + turned)).view(heads, -1)[self._heads.span]
         order = torch.cat([by_head[:, :plain].flatten(), by_head[:, plain + pairs].flatten()])
 
         self._narrow = None
@@ -80,7 +85,9 @@ class LatentAttention:
             narrow = Linear(loader, hidden, {f"{module}.q_a_proj": size}, shape.qkv_bias)
             self._narrow = narrow, loader.vector(f"{module}.q_a_layernorm.weight", size)
         name = f"{module}.q_b_proj" if size else f"{module}.q_proj"
-        self._queries = Linear(loader, size or hidden, {name: len(order)}, order=order)
+        self._queries = Linear(
+            loader, size or hidden, {name: heads * (plain + turned)}, order=order
+        )
         order = torch.cat([torch.arange(rank), rank + pairs])
         outputs = {f"{module}.kv_a_proj_with_mqa": rank + turned}
         self._compress = Linear(loader, hidden, outputs, shape.qkv_bias, order)
@@ -89,20 +96,20 @@ class LatentAttention:
         def expansion(source: Source, of_keys: bool) -> Matrix:
             size = heads * (plain + latent.v_head_dim)
             both = widen(source.quantizer.read(f"{module}.kv_b_proj", size, rank))
-            both = both.unflatten(0, (heads, -1))
+            both = both.unflatten(0, (heads, -1))[self._heads.span]
             return self._ops.stack(list(both[:, :plain].mT if of_keys else both[:, plain:]))
 
         self._absorb = loader.hold(lambda source: expansion(source, of_keys=True))
         self._expand = loader.hold(lambda source: expansion(source, of_keys=False))
         outputs = {f"{module}.o_proj": hidden}
-        self.out = Linear(loader, heads * latent.v_head_dim, outputs, shape.out_bias)
+        self.out = Linear(loader, self._heads.times(latent.v_head_dim), outputs, shape.out_bias)
 
     def region(self, name: str, page_size: int) -> Region:
         width = self._latent.kv_lora_rank + self._shape.head_dim
         return Region(name, self._ops.kv_dtype, (page_size, width))
 
     def __call__(self, x: Tensor, kv: Tensor, turn: Rotation, adapters: Groups | None) -> Tensor:
-        ops, heads, rank = self._ops, self._shape.num_attention_heads, self._latent.kv_lora_rank
+        ops, heads, rank = self._ops, self._heads.size, self._latent.kv_lora_rank
         compressed = self._compress(x, adapters)
         latent, key = (
             ops.rms_norm(compressed[:, :rank], self._norm, _LATENT_EPS),

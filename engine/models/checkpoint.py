@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import zlib
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
@@ -36,6 +37,7 @@ class Checkpoint(ABC):
         self._hashers = ThreadPoolExecutor(_HASHERS, "kvtier-digest")
         self._digests: dict[str, Future[bytes]] = {}
         self._hashing: deque[Future[bytes]] = deque()
+        self._elsewhere: dict[str, bytes] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self.files
@@ -62,6 +64,12 @@ class Checkpoint(ABC):
             self._note(name, tensor)
         return tensor
 
+    def adopt(self, name: str, shape: Shape, dtypes: Dtypes, digest: bytes | None) -> None:
+        """Count a tensor that another device has taken."""
+        self.taken.setdefault(name, (shape, dtypes))
+        if digest:
+            self._elsewhere[name] = digest
+
     def skip(self, *prefixes: str) -> None:
         """Let tensors whose names begin so go unused."""
         self._skipped += prefixes
@@ -81,7 +89,10 @@ class Checkpoint(ABC):
         self._hashers.shutdown()
         if unused := sorted(filter(self.is_needed, self.files.keys() - self.taken.keys())):
             raise EngineError(f"the model has no use for the checkpoint's tensor {unused[0]!r}")
-        return {name: digest.result() for name, digest in self._digests.items()}
+        return self.digests()
+
+    def digests(self) -> dict[str, bytes]:
+        return self._elsewhere | {name: digest.result() for name, digest in self._digests.items()}
 
     def _note(self, name: str, tensor: Tensor) -> None:
         # Waiting for an earlier digest bounds how many tensors are alive at once.
@@ -165,14 +176,15 @@ class NoWeights(Checkpoint):
 
 
 class RandomWeights(Checkpoint):
-    """The same random weights at every start, made on the device."""
+    """The same random weights at every start and in any order, made on the device."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
-        self._generator = torch.Generator(device).manual_seed(0)
+        self._generator = torch.Generator(device)
         self._dtype = dtype
 
     def _read(self, name: str, shape: Shape) -> Tensor:
+        self._generator.manual_seed(zlib.crc32(name.encode()))
         tensor = torch.empty(shape, dtype=self._dtype, device=self._generator.device)
         mean, spread = (1.0, 0.1) if len(shape) == 1 else (0.0, shape[-1] ** -0.5)
         return tensor.normal_(mean, spread, generator=self._generator)

@@ -20,6 +20,7 @@ class Layer:
 
     def __init__(self, shape: Architecture, loader: Loader, index: int) -> None:
         self._shape, self._ops, self._index = shape, loader.ops, index
+        self._shard = loader.shard
         self.windowed = index in shape.windowed_layers
         module = f"{shape.prefix}layers.{index}"
         norms = ["input", "post_attention"]
@@ -36,7 +37,7 @@ class Layer:
             else Attention(shape, loader, f"{module}.self_attn", shape.window * self.windowed)
         )
         self._mlp = (
-            Mixture(shape, experts, loader, module)
+            Mixture(shape, experts, loader, index)
             if (experts := shape.experts_in(index))
             else Mlp(shape, loader, f"{module}.mlp", shape.intermediate_size)
         )
@@ -70,13 +71,14 @@ class Layer:
         if isinstance(self._mlp, Mlp):
             update = self._mlp(x, adapters)
         else:
-            update, choices = self._mlp(x, adapters)
+            update, choices = self._mlp(x, turn.batch, adapters)
             ops.store_choices(choices, regions[f"{ROUTES}{self._index}"], turn.batch)
         if wanted is not None:
             stream, update = ops.take(stream, wanted), ops.take(update, wanted)
         return stream, self._finish(update, 1)
 
     def _finish(self, update: Tensor, half: int) -> Tensor:
+        self._shard.sum(update)
         if self._after:
             update = self._ops.rms_norm(update, self._after[half], self._shape.rms_norm_eps)
         if self._shape.residual_scale != 1:
@@ -99,15 +101,14 @@ class Decoder(Model):
         self.vocab_size, self.hidden_size = shape.vocab_size, shape.hidden_size
         self.identity = {"architecture": msgspec.json.encode(shape, order="sorted").decode()}
         self.multi_axis = bool(shape.rope.mrope_section)
-        table = f"{shape.prefix}embed_tokens"
-        self.embedding = self._head = loader.matrix(table, shape.vocab_size, shape.hidden_size)
         self.scores = head is not None and head[0] == "score"
-        if head:
-            read = loader.exact_matrix if self.scores else loader.matrix
-            self._head = read(*head, shape.hidden_size)
-        else:
-            loader.twins["lm_head.weight"] = f"{table}.weight"
-        self._layers = [Layer(shape, loader, index) for index in range(shape.num_hidden_layers)]
+        self._shard, self._words = loader.shard, loader.shard.words(shape.vocab_size)
+        self._load_tables(loader, head)
+        self._layers = [
+            Layer(shape, loader, i) for i in self._shard.layers(shape.num_hidden_layers)
+        ]
+        self._final = self._layers[-1] if self._shard.last else None
+        self.samples = self._shard.last
         self._norm = loader.vector(
             f"{shape.prefix}norm.weight", shape.hidden_size, shape.norm_offset
         )
@@ -124,28 +125,25 @@ class Decoder(Model):
 
     def forward(self, inputs: Inputs, regions: Regions) -> Tensor:
         ops, shape, adapters = self._ops, self.shape, None
-        stream, update = ops.embed(self.embedding, inputs.tokens), None
-        # As in transformers, Gemma scales its table and Granite whatever it is given.
-        if shape.embedding_scale != 1 and shape.post_norms:
-            ops.scale(stream, shape.embedding_scale)
-        if inputs.inserts:
-            ops.put(stream, *inputs.inserts)
-        if shape.embedding_scale != 1 and not shape.post_norms:
-            ops.scale(stream, shape.embedding_scale)
+        stream, update = self._enter(inputs), None
         if inputs.adapters is not None:
             adapters = ops.group(inputs.adapters, self._adapter_slots)
         turns = self.rotations(inputs)
         for layer in self._layers:
-            wanted = inputs.wanted if layer is self._layers[-1] else None
+            wanted = inputs.wanted if layer is self._final else None
             turn = turns[-1 if layer.windowed else 0]
             stream, update = layer(stream, update, regions, turn, adapters, wanted)
+        if not self._final:
+            return self._shard.send(stream, update)
         return ops.rms_norm(stream, self._norm, shape.rms_norm_eps, add=update)
 
     def logits(self, states: Tensor) -> Tensor:
         logits, shape = self._ops.linear(states, self._head), self.shape
-        if not self.scores and (shape.logit_scale != 1 or shape.logit_softcap):
+        if self.scores:
+            return logits
+        if shape.logit_scale != 1 or shape.logit_softcap:
             self._ops.scale(logits, shape.logit_scale, shape.logit_softcap)
-        return logits
+        return self._shard.join(logits, self._words)
 
     def rotations(self, inputs: Inputs) -> list[Rotation]:
         """With several axes, each token gets a row of its own in a table for this step."""
@@ -153,3 +151,30 @@ class Decoder(Model):
             return [Rotation(table, inputs.batch) for table in self._tables]
         table = self._ops.take_by_axis(self._tables[0], inputs.places, self._axes)
         return [Rotation(table, replace(inputs.batch, positions=self._rows[: len(table)]))]
+
+    def _load_tables(self, loader: Loader, head: tuple[str, int] | None) -> None:
+        table, width = f"{self.shape.prefix}embed_tokens", self.hidden_size
+        if not head:
+            loader.twins["lm_head.weight"] = f"{table}.weight"
+        if self._shard.first or (self._shard.last and not head):
+            self.embedding = loader.matrix(table, self.vocab_size, width, self._words.span)
+            self._head = self.embedding
+        if self._shard.last and head and self.scores:
+            self._head = loader.exact_matrix(*head, width)
+        elif self._shard.last and head:
+            self._head = loader.matrix(*head, width, self._words.span)
+
+    def _enter(self, inputs: Inputs) -> Tensor:
+        """The residual stream as it reaches this device's first layer."""
+        ops, shape = self._ops, self.shape
+        if not self._shard.first:
+            return self._shard.receive(len(inputs.tokens), shape.hidden_size)
+        stream = self._shard.embed(ops, self.embedding, self._words, inputs.tokens)
+        # As in transformers, Gemma scales its table and Granite whatever it is given.
+        if shape.embedding_scale != 1 and shape.post_norms:
+            ops.scale(stream, shape.embedding_scale)
+        if inputs.inserts:
+            ops.put(stream, *inputs.inserts)
+        if shape.embedding_scale != 1 and not shape.post_norms:
+            ops.scale(stream, shape.embedding_scale)
+        return stream

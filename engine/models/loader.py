@@ -9,26 +9,35 @@ from torch import Tensor
 from engine.errors import EngineError
 from engine.models.checkpoint import Checkpoint
 from engine.models.quantization import Quantizer
+from engine.models.shard import WHOLE, Part, Shard
 from engine_kernels.ops import Ops
-from engine_kernels.weights import Matrix, Weight, join_rows
+from engine_kernels.weights import Matrix, Weight, join_rows, take_columns, take_rows
 
 if TYPE_CHECKING:
     from engine.models.linear import Linear
 
 Held = TypeVar("Held", Tensor, Matrix)
+Rows = Tensor | slice | None
 
 
 class Source(NamedTuple):
     checkpoint: Checkpoint
     quantizer: Quantizer
 
-    def joined(self, outputs: Mapping[str, int], inputs: int) -> Weight:
-        """The weights of these modules, one above the other."""
-        parts = [self.quantizer.read(module, count, inputs) for module, count in outputs.items()]
-        try:
-            return join_rows(parts)
-        except ValueError as error:
-            raise EngineError(f"{', '.join(outputs)}: {error}") from None
+    def joined(self, outputs: Mapping[str, int], inputs: int | Part, rows: Rows = None) -> Weight:
+        """The weights of these modules, one above the other, or some of their rows."""
+        inputs = Part.of(inputs)
+        weights = {name: self.quantizer.read(name, n, inputs.whole) for name, n in outputs.items()}
+        return cut(weights, inputs, rows)
+
+
+def cut(weights: Mapping[str, Weight], inputs: Part, rows: Rows) -> Weight:
+    """Weights are quantized whole and then cut, so a shard has the numbers of the whole model."""
+    try:
+        joined = take_columns(join_rows(list(weights.values())), inputs.span)
+    except ValueError as error:
+        raise EngineError(f"{', '.join(weights)}: {error}") from None
+    return joined if rows is None else take_rows(joined, rows)
 
 
 class Slot(NamedTuple):
@@ -49,17 +58,33 @@ def tensors_of(held: Tensor | Matrix) -> list[Tensor]:
 
 class Loader:
     def __init__(
-        self, ops: Ops, checkpoint: Checkpoint, quantizer: Callable[[Checkpoint], Quantizer]
+        self,
+        ops: Ops,
+        checkpoint: Checkpoint,
+        quantizer: Callable[[Checkpoint], Quantizer],
+        shard: Shard = WHOLE,
     ) -> None:
         self.ops = ops
+        self.shard = shard
         self.checkpoint = checkpoint
         self.slots: list[Slot] = []
         self.linears: list[Linear] = []
         """Those that an adapter may change."""
+        self.elsewhere: dict[str, tuple[int, int]] = {}
+        """The `modules` of other devices."""
         self.twins: dict[str, str] = {}
         """Tensors that a checkpoint may hold as copies of others."""
         self._quantizer = quantizer
         self.source = self.source_of(checkpoint)
+
+    @property
+    def modules(self) -> dict[str, tuple[int, int]]:
+        """The outputs and inputs of each that an adapter may name."""
+        return self.elsewhere | {
+            module: (outputs, linear.inputs)
+            for linear in self.linears
+            for module, outputs in linear.outputs.items()
+        }
 
     def source_of(self, checkpoint: Checkpoint) -> Source:
         return Source(checkpoint, self._quantizer(checkpoint))
@@ -71,8 +96,13 @@ class Loader:
         self.slots.append(Slot(held, names, make))
         return held
 
-    def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
-        return self.hold(lambda s: self.ops.pack(s.quantizer.read(module, outputs, inputs)))
+    def finish(self) -> None:
+        """Call this when the model has taken its tensors, and before the checkpoint finishes."""
+        self.source.quantizer.finish()
+        self.shard.complete(self)
+
+    def matrix(self, module: str, outputs: int, inputs: int, rows: Rows = None) -> Matrix:
+        return self.hold(lambda s: self.ops.pack(s.joined({module: outputs}, inputs, rows)))
 
     def exact_matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
         """One too small and too telling to be quantized."""

@@ -7,8 +7,9 @@ from torch import Tensor
 from engine.errors import EngineError
 from engine.models.architecture import Architecture, Experts
 from engine.models.linear import Linear
-from engine.models.loader import Loader, Source
-from engine_kernels.ops import Groups, Ops, Routing
+from engine.models.loader import Loader, Source, cut
+from engine.models.shard import Part, rows_of
+from engine_kernels.ops import Batch, Groups, Ops, Routing
 from engine_kernels.weights import Matrix, Weight
 
 
@@ -20,10 +21,10 @@ class Mlp:
     def __init__(self, shape: Architecture, loader: Loader, module: str, inner: int) -> None:
         parts = {"gate_up": 2 * inner} if shape.fused else {"gate": inner, "up": inner}
         outputs = {f"{module}.{name}_proj": count for name, count in parts.items()}
-        self._gate_up = Linear(loader, shape.hidden_size, outputs, shape.mlp_bias)
-        self._down = Linear(
-            loader, inner, {f"{module}.down_proj": shape.hidden_size}, shape.mlp_bias
-        )
+        own = loader.shard.inner(inner)
+        rows = rows_of(own, own)
+        self._gate_up = Linear(loader, shape.hidden_size, outputs, shape.mlp_bias, rows)
+        self._down = Linear(loader, own, {f"{module}.down_proj": shape.hidden_size}, shape.mlp_bias)
         self._activate = _activation(shape, loader.ops)
 
     def __call__(self, x: Tensor, adapters: Groups | None) -> Tensor:
@@ -31,10 +32,11 @@ class Mlp:
 
 
 class Mixture:
-    def __init__(self, shape: Architecture, experts: Experts, loader: Loader, layer: str) -> None:
+    def __init__(self, shape: Architecture, experts: Experts, loader: Loader, layer: int) -> None:
         self._experts, self._ops = experts, loader.ops
-        self._module = module = f"{layer}.{experts.module}"
-        hidden, inner = shape.hidden_size, experts.moe_intermediate_size
+        self._module = module = f"{shape.prefix}layers.{layer}.{experts.module}"
+        self._held = loader.shard.experts(experts, layer)
+        hidden, inner = shape.hidden_size, self._held.inner
         self._rule = Routing(
             *(experts.num_experts_per_tok, experts.sigmoid, experts.norm_topk_prob),
             *(experts.routed_scaling_factor, experts.n_group, experts.topk_group),
@@ -44,42 +46,46 @@ class Mixture:
         if experts.sigmoid:
             name = f"{module}.{experts.router}.e_score_correction_bias"
             self._bias = loader.vector(name, experts.count)
-        self._gate_up = loader.hold(lambda source: self._stack(source, True, inner, hidden))
-        self._down = loader.hold(lambda source: self._stack(source, False, hidden, inner))
+        whole = Part.of(hidden)
+        self._gate_up = loader.hold(lambda source: self._stack(source, True, inner, whole))
+        self._down = loader.hold(lambda source: self._stack(source, False, whole, inner))
+        self._held.keep(self._gate_up, self._down)
         self._activate = _activation(shape, loader.ops)
         self._shared = None
         if experts.shared_size:
             self._shared = Mlp(shape, loader, f"{module}.shared_experts", experts.shared_size)
 
-    def __call__(self, x: Tensor, adapters: Groups | None) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Tensor, batch: Batch, adapters: Groups | None) -> tuple[Tensor, Tensor]:
         """The result, and each token's experts."""
         ops = self._ops
         choices, shares = ops.route(ops.linear(x, self._router), self._rule, self._bias)
-        groups = ops.group(choices, self._experts.count)
+        groups = ops.group(self._held.find(choices, batch), len(self._held.numbers))
         rows = ops.grouped_linear(ops.take(x, groups.sources), self._gate_up, groups)
         rows = ops.grouped_linear(self._activate(rows), self._down, groups)
         shared = self._shared(x, adapters) if self._shared else None
         return ops.mix(rows, groups, shares, into=shared), choices
 
-    def _stack(self, source: Source, first: bool, outputs: int, inputs: int) -> Matrix:
+    def _stack(self, source: Source, first: bool, outputs: Part, inputs: Part) -> Matrix:
         """The experts' first product or their second, as each family stores them."""
-        module, count = self._module, self._experts.count
+        module, numbers = self._module, self._held.numbers
+        rows = rows_of(*[outputs] * (1 + first))
         weights: list[Weight]
         if self._experts.router == "router.layer":
             name = f"{module}.{'input' if first else 'output'}_linear"
-            whole = source.checkpoint.take(f"{name}.weight", count, (1 + first) * outputs, inputs)
-            weights = [source.quantizer.shrink(name, weight) for weight in whole]
+            size = self._experts.count, (1 + first) * outputs.whole, inputs.whole
+            whole = source.checkpoint.take(f"{name}.weight", *size)
+            shrunk = (source.quantizer.shrink(name, whole[index]) for index in numbers)
+            weights = [cut({name: weight}, inputs, rows) for weight in shrunk]
         else:
             names = ("w1", "w3", "w2")
             if self._experts.module == "mlp":
                 names = ("gate_proj", "up_proj", "down_proj")
             parts = names[:2] if first else names[2:]
-            weights = [
-                source.joined(
-                    {f"{module}.experts.{index}.{part}": outputs for part in parts}, inputs
-                )
-                for index in range(count)
-            ]
+            modules = (
+                {f"{module}.experts.{index}.{part}": outputs.whole for part in parts}
+                for index in numbers
+            )
+            weights = [source.joined(sizes, inputs, rows) for sizes in modules]
         if len({getattr(weight, "format", None) for weight in weights}) > 1:
             raise EngineError(f"the experts of {module} must be quantized alike")
         return self._ops.stack(weights)

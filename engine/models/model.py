@@ -35,6 +35,8 @@ class Model(ABC):
     multi_axis = False
     scores = False
     """Its head gives scores of labels, and not logits of tokens."""
+    samples = True
+    """It has its last layer on this device, and so gives logits."""
     capturable = True
     """It computes through `Ops` alone, so its steps can be deferred and captured."""
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import msgspec
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from engine.errors import EngineError
@@ -34,19 +33,14 @@ class Bank:
         self.rank = 0
         self.adapters: dict[int, Adapter] = {}
         self._ops, self._linears, self._hidden_size = loader.ops, loader.linears, hidden_size
-        self._count = slots
+        self._count, self._shapes = slots, loader.modules
         self._contents: dict[int, Content] = {}
         self._modules: set[str] = set()
         self._slots: dict[int, int] = {}  # by adapter, least recently used first
 
     def load(self, adapter: Adapter) -> bool:
         """Returns whether the slots had to be made anew, which moves them."""
-        shapes = {
-            module: (outputs, linear.inputs)
-            for linear in self._linears
-            for module, outputs in linear.outputs.items()
-        }
-        content = read_adapter(Path(adapter.folder), shapes, self._hidden_size)
+        content = read_adapter(Path(adapter.folder), self._shapes, self._hidden_size)
         if adapter.digest not in ("", content.digest):
             raise EngineError(f"the adapter in {adapter.folder} has changed since it was loaded")
         rank = max((len(factors.down) for factors in content.factors.values()), default=0)
@@ -98,15 +92,16 @@ class Bank:
     def _fill(
         self, linear: Linear, stacks: LowRank, slot: int, factors: dict[str, Factors]
     ) -> None:
-        down = torch.zeros(stacks.down.outputs, linear.inputs)
-        up = torch.zeros(sum(linear.outputs.values()), self.rank)
+        down = torch.zeros(stacks.down.outputs, linear.columns.size)
+        ups = {module: torch.zeros(size, self.rank) for module, size in linear.outputs.items()}
         for module in stacks.updates.keys() & factors.keys():
             update, own = stacks.updates[module], factors[module]
-            down[update.ranks][: len(own.down)] = own.down
-            up[update.outputs] = F.pad(own.up, (0, self.rank - len(own.down)))
+            down[update.ranks][: len(own.down)] = own.down[:, linear.columns.span]
+            ups[module][:, : len(own.down)] = own.up
         self._write(stacks.down, slot, down)
+        up = torch.cat(list(ups.values()))[linear.order]
         for update in stacks.updates.values():
-            self._write(update.up, slot, up[linear.order][update.outputs])
+            self._write(update.up, slot, up[update.outputs])
 
     def _write(self, stack: Matrix, slot: int, weight: Tensor) -> None:
         stack.data[slot] = self._ops.stack([weight]).data[0]
@@ -123,10 +118,10 @@ class Bank:
             return self._ops.stack([torch.zeros(outputs, inputs)] * self._count)
 
         updates: dict[str, Update] = {}
-        start = 0
-        for module, outputs in linear.outputs.items():
+        for module, span in linear.spans().items():
             if module in modules:
                 ranks = slice(len(updates) * rank, (len(updates) + 1) * rank)
-                updates[module] = Update(zeros(outputs, rank), ranks, slice(start, start + outputs))
-            start += outputs
-        return LowRank(zeros(len(updates) * rank, linear.inputs), updates) if updates else None
+                updates[module] = Update(zeros(span.stop - span.start, rank), ranks, span)
+        return (
+            LowRank(zeros(len(updates) * rank, linear.columns.size), updates) if updates else None
+        )

@@ -1,0 +1,124 @@
+"""How much of a model a device has. Here it has all, and `engine.cluster.ranks` has the rest."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from engine.models.architecture import Experts
+from engine.models.layout import PageLayout
+from engine_kernels.ops import Batch, Ops
+from engine_kernels.weights import Matrix
+
+if TYPE_CHECKING:
+    from engine.models.loader import Loader
+
+T = TypeVar("T")
+
+
+class Part(NamedTuple):
+    """A run of some whole, such as a layer's heads."""
+
+    whole: int
+    start: int
+    stop: int
+
+    @classmethod
+    def of(cls, size: "int | Part") -> "Part":
+        """A number stands for the whole."""
+        return cls(size, 0, size) if isinstance(size, int) else size
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.stop)
+
+    def times(self, width: int) -> "Part":
+        return Part(self.whole * width, self.start * width, self.stop * width)
+
+
+def rows_of(*parts: Part) -> Tensor | None:
+    """Where these lie when their wholes are end to end. None stands for every row."""
+    rows, first = [], 0
+    for part in parts:
+        rows.append(torch.arange(first + part.start, first + part.stop))
+        first += part.whole
+    return torch.cat(rows) if sum(part.size for part in parts) < first else None
+
+
+class HeldExperts:
+    """What a device has of one layer's experts: which ones, and which of their inner columns."""
+
+    def __init__(self, numbers: Sequence[int], inner: Part) -> None:
+        self.numbers, self.inner = numbers, inner
+
+    def keep(self, *stacks: Matrix) -> None:
+        """These are their weights, in the order of `numbers`."""
+
+    def find(self, choices: Tensor, batch: Batch) -> Tensor:
+        """Each choice's place in the stacks, or -1 if it is for another device to compute."""
+        return choices
+
+
+class Shard:
+    """A layer that is split leaves partial results, and `sum` makes them whole."""
+
+    devices = 1
+    first = last = True
+    """Whether it has the model's first layer, and its last."""
+
+    def layers(self, count: int) -> range:
+        return range(count)
+
+    def heads(self, queries: int, keys: int) -> tuple[Part, Part]:
+        return Part.of(queries), Part.of(keys)
+
+    def inner(self, size: int) -> Part:
+        """Of an MLP's inner columns."""
+        return Part.of(size)
+
+    def words(self, count: int) -> Part:
+        return Part.of(count)
+
+    def experts(self, experts: Experts, layer: int) -> HeldExperts:
+        return HeldExperts(range(experts.count), self.inner(experts.moe_intermediate_size))
+
+    # Within a step
+
+    def embed(self, ops: Ops, table: Matrix, words: Part, tokens: Tensor) -> Tensor:
+        return ops.embed(table, tokens)
+
+    def sum(self, x: Tensor) -> None:
+        """In place, over the devices that share a layer."""
+
+    def join(self, logits: Tensor, words: Part) -> Tensor:
+        """Those of the whole vocabulary."""
+        return logits
+
+    def receive(self, rows: int, width: int) -> Tensor:
+        """The residual stream, from the layers before."""
+        raise NotImplementedError
+
+    def send(self, stream: Tensor, update: Tensor | None) -> Tensor:
+        """To the layers that follow. Returns `stream`."""
+        raise NotImplementedError
+
+    # Between steps
+
+    def gather(self, value: T, kind: Any) -> list[T]:
+        """Every device's `value`, which is a `kind`. All must call this."""
+        return [value]
+
+    def complete(self, loader: "Loader") -> None:
+        """Tell `loader` of the tensors that only other devices have taken."""
+
+    def describe(self, layout: PageLayout) -> str:
+        """What a page holds on all the devices, as it enters page keys."""
+        return layout.describe()
+
+
+WHOLE = Shard()
