@@ -64,12 +64,19 @@ class PrefixCache:
     def is_blocked(self, sequence: Sequence) -> bool:
         return sequence.blocked_on in self._claims
 
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def find(self, sequence: Sequence) -> list[int]:
+        """The device's pages that it would reuse."""
+        return self._find(self._reusable_keys(sequence))
+
     def admit(self, sequence: Sequence, spare: int) -> bool:
         """Give a sequence pages for all its tokens, if that leaves `spare` pages available."""
         keys = self._reusable_keys(sequence)
         found = self._find(keys)
         sequence.blocked_on = keys[len(found)] if len(found) < len(keys) else None
-        needed = self._pages_for(len(sequence.tokens)) - len(found)
+        needed = self.pages_for(len(sequence.tokens)) - len(found)
         room = self.pool.available - self.pool.count_idle(found)
         if self.is_blocked(sequence) or needed + spare > room:
             return False
@@ -102,7 +109,7 @@ class PrefixCache:
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
         """Make room for `tokens` more, if there is any."""
-        needed = self._pages_for(sequence.planned + tokens) - len(sequence.pages)
+        needed = self.pages_for(sequence.planned + tokens) - len(sequence.pages)
         if needed > self.pool.available:
             return False
         if needed > 0:
@@ -170,9 +177,6 @@ class PrefixCache:
             pages = (reused - self._priced_tokens) / self.page_size
             self.saved_seconds += pages * self._compute_seconds_per_page
             self._priced_tokens = reused
-
-    def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
 
     def _reusable_keys(self, sequence: Sequence) -> list[bytes]:
         """The last token is always computed, because its logits are needed."""

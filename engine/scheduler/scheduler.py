@@ -7,6 +7,7 @@ from operator import attrgetter
 
 from engine.messages import Chunk, Extra, Fetched, Output, Stats, StepPlan, StepResult, Submit
 from engine.results import Logprob
+from engine.scheduler.admission import Admission
 from engine.scheduler.lookahead import Lookahead
 from engine.scheduler.prefix_cache import PrefixCache
 from engine.scheduler.sequence import Sequence
@@ -27,6 +28,7 @@ class Scheduler:
         self._max_tokens = max_tokens
         self._max_loras = max_loras
         self._waiting = Waiting()
+        self._admission = Admission(cache)
         self._lookahead = Lookahead(cache, stages)
         self._forgotten: list[int] = []
         self._newcomers: list[Sequence] = []
@@ -151,8 +153,7 @@ class Scheduler:
                 break
             if sequence.preparing or self.cache.is_blocked(sequence):
                 continue
-            # A spare page for each running sequence keeps admission from forcing a preemption.
-            if self.cache.admit(sequence, spare=len(self._admitted)):
+            if self.cache.admit(sequence, self._admission.spare(sequence, self._admitted.values())):
                 self._admitted[sequence.request] = sequence
                 admitted.append(sequence)
             elif not self.cache.is_blocked(sequence):
@@ -214,6 +215,7 @@ class Scheduler:
     def _retire_if_done(self, sequence: Sequence) -> None:
         if sequence.finished and not sequence.steps_in_flight and not sequence.fetching:
             self.cache.release(self._admitted.pop(sequence.request))
+            self._admission.left(sequence)
             self._forgotten.append(sequence.request)
 
 

@@ -13,6 +13,7 @@ from concurrent.futures import Future
 import pytest
 import torch
 
+from benchmarks.admission import Greedy
 from engine import Logprob, Retention
 from engine import messages as m
 from engine.actors.mailbox import Mailbox
@@ -53,6 +54,7 @@ class Machine:
         cache = PrefixCache(b"root", PAGE, PAGE_BYTES, capacities, self.tiers)
         self.scheduler = Scheduler(cache, dice.choice([2, 6]), dice.choice([8, 40]))
         self.documents = [dice.choices(range(4), k=120) for _ in range(4)]
+        self.wishfulness = [0, 0.3][seed % 2]
         self.requests, self.unfinished = [], set()
 
     def stream(self, queue):
@@ -93,7 +95,7 @@ class Machine:
     def run_step(self):
         if not self.steps:
             return
-        sampled = []
+        result = m.StepResult([], [], 1.0)
         for chunk in self.steps.popleft().chunks:
             salt, tokens = self.requests[chunk.request]
             end = chunk.start + len(chunk.tokens)
@@ -104,9 +106,22 @@ class Machine:
             self.slots[where[chunk.start :]] = expected[chunk.start :]
             if chunk.samples:
                 assert end == len(tokens)
-                tokens.append(expected[-1] % 40)
-                sampled.append(Logprob(tokens[-1], -1.0))
-        self.results.append(m.StepResult(sampled, [], 1.0))
+                self.sample(chunk, expected[-1], result)
+        self.results.append(result)
+
+    def sample(self, chunk, state, result):
+        """Some of the drafts that there is room for are right, and the rest leave rubbish."""
+        tokens, first = self.requests[chunk.request][1], chunk.start + len(chunk.tokens)
+        where = [chunk.pages[p // PAGE] * PAGE + p % PAGE for p in range(first + chunk.drafts)]
+        self.slots[where[first:]] = -1
+        result.accepted[chunk.request] = accepted = self.dice.randint(0, chunk.drafts)
+        for ahead in range(1 + accepted):
+            if ahead:
+                self.slots[where[len(tokens) - 1]] = state = zlib.crc32(bytes(tokens[-1:]), state)
+            tokens.append(state % 40)
+            result.sampled.append(Logprob(tokens[-1], -1.0))
+        if self.dice.random() < self.wishfulness:
+            result.wishes[chunk.request] = self.dice.randrange(20)
 
     def commit(self):
         for output in self.scheduler.commit(self.results.popleft()) if self.results else []:
@@ -136,7 +151,9 @@ class Machine:
 @pytest.mark.parametrize(
     "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(6, 120))]
 )
-async def test_every_read_is_right_and_all_is_returned(seed, tmp_path):
+async def test_every_read_is_right_and_all_is_returned(seed, tmp_path, monkeypatch):
+    if seed % 3:  # so that there are preemptions
+        monkeypatch.setattr("engine.scheduler.scheduler.Admission", Greedy)
     machine = Machine(seed, tmp_path)
     await machine.writer.open()
     actor = asyncio.create_task(machine.actor.run(machine.tiers))

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 
+from benchmarks.admission import Greedy
 from engine import Engine, EngineError, SamplingParams
 from engine.executor.steering import Steerer
 from engine.grammars.spec import Vocabulary
@@ -72,10 +73,13 @@ async def test_greedy_and_sampled_replies_are_unchanged(tiny, speculate):
 @pytest.mark.parametrize(
     "seed", [1, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(2, 12))]
 )
-async def test_under_delays_and_with_few_pages_and_rows(tiny, speculate, seed):
+async def test_under_delays_and_with_few_pages_and_rows(tiny, speculate, seed, monkeypatch):
+    monkeypatch.setattr("engine.scheduler.scheduler.Admission", Greedy)
     settings = {"device_cache_tokens": 288, "max_num_batched_tokens": 24, "max_num_seqs": 5}
     settings["host_cache"] = ["1MiB", 0][seed % 2]
-    await both_ways(tiny, speculate, varied(seed), DelayingDevice(seed), **settings)
+    requests = varied(seed)[:8] + [(prompt(9, i), {"max_tokens": 80}) for i in range(4)]
+    _, stats = await both_ways(tiny, speculate, requests, DelayingDevice(seed), **settings)
+    assert stats.preemptions > 0
 
 
 async def test_penalties_min_tokens_and_logprobs_see_the_drafts_before_them(tiny, speculate):

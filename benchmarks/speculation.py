@@ -1,0 +1,173 @@
+"""Decoding with drafts against without, on two engines that take turns.
+
+A rate is that of the tokens after the first. Each pair of replies is checked to be the same.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from itertools import cycle, islice
+from typing import Any
+
+from benchmarks.comparison import Row, compare, show
+from benchmarks.load import random_prompt
+from engine import Engine, SamplingParams
+
+NOTICE = (
+    "The harbour library will close for repairs on the first of March. Books that are due during "
+    "the closure may be returned to the ferry office, and no fines will be charged until a week "
+    "after we reopen. The reading group will meet in the bakery on Thursdays instead. We are sorry "
+    "for the trouble, and we look forward to showing you the new roof in the spring."
+)
+CODE = '''def summarize(orders):
+    """Return the count, total and largest of the paid orders."""
+    count, total, largest = 0, 0, None
+    for order in orders:
+        if order["status"] != "paid":
+            continue
+        count += 1
+        total += order["amount"]
+        if largest is None or order["amount"] > largest["amount"]:
+            largest = order
+    return count, total, largest'''
+RECORD = """{"name": "Marta Oyelaran", "role": "engineer", "office": "Lisbon", "started": 2019,
+"skills": ["welding", "drafting", "surveying"], "manager": "Piet Haldane", "remote": false,
+"projects": [{"title": "North bridge", "hours": 410}, {"title": "Canal locks", "hours": 95}]}"""
+
+QUOTING = [
+    f"Repeat this notice word for word.\n\n{NOTICE}",
+    f"Copy this code exactly.\n\n```python\n{CODE}\n```",
+    f"Copy this JSON exactly.\n\n{RECORD}",
+]
+EDITING = [
+    f"Rename the variable `total` to `revenue`, and give the whole function.\n\n{CODE}",
+    "Correct the spelling in this text.\n\n"
+    + NOTICE.replace("library", "libary").replace("returned", "retruned").replace("meet", "meat"),
+    f"Change the office to Oslo, and give the whole JSON.\n\n{RECORD}",
+]
+CHAT = [
+    "Why is the sky blue?",
+    "Suggest a weekend plan for someone who has just moved to a new city.",
+    "What is the difference between a process and a thread?",
+    "Write a short story about a lighthouse keeper.",
+]
+
+
+class Pair:
+    def __init__(self, drafting: Engine, plain: Engine) -> None:
+        self._engines = drafting, plain
+
+    async def contest(self, name: str, rounds: list[list[Any]], **settings: Any) -> Row:
+        """Each round's prompts are sent at once."""
+        rates: dict[Engine, list[float]] = {engine: [] for engine in self._engines}
+        before = await self._engines[0].stats()
+        for turn, prompts in enumerate(rounds):
+            params, replies = SamplingParams(seed=turn, **{"temperature": 0} | settings), []
+            for engine in self._engines[:: -1 if turn % 2 else 1]:
+                rate, tokens = await _decode(engine, prompts, params)
+                rates[engine].append(rate)
+                replies.append(tokens)
+            if replies[0] != replies[1]:
+                name = name.removesuffix(_DIFFERED) + _DIFFERED
+        after = await self._engines[0].stats()
+        drafted, accepted, generated = (
+            after[count] - before[count]
+            for count in ("drafted_tokens", "accepted_tokens", "generated_tokens")
+        )
+        shares = {"drafted_per_token": drafted / generated, "accepted": accepted / max(drafted, 1)}
+        return compare(name, "tokens/s", *rates.values()) | shares
+
+
+_DIFFERED = " (replies differed)"
+
+
+async def _decode(
+    engine: Engine, prompts: list[Any], params: SamplingParams
+) -> tuple[float, list[list[int]]]:
+    times: list[float] = []
+
+    async def reply(prompt: Any) -> list[int]:
+        tokens = []
+        async for delta in engine.stream(prompt, params):
+            tokens += delta.token_ids
+            times.append(time.perf_counter())
+        return tokens
+
+    replies = await asyncio.gather(*map(reply, prompts))
+    return (sum(map(len, replies)) - len(prompts)) / max(times[-1] - times[0], 1e-9), replies
+
+
+@contextlib.asynccontextmanager
+async def open_pair(model: str, speculate: str) -> AsyncIterator[Pair]:
+    settings: dict[str, Any] = {"host_cache": 0, "disk_cache": 0, "device_cache_tokens": 4096}
+    engines = [Engine(model, speculate=each, **settings) for each in (speculate, "off")]
+    async with contextlib.AsyncExitStack() as stack:
+        await asyncio.gather(*map(stack.enter_async_context, engines))
+        for engine in engines:
+            await engine.generate("Once upon", SamplingParams(max_tokens=4, ignore_eos=True))
+        yield Pair(*engines)
+
+
+def _chats(questions: list[str], count: int) -> list[list[Any]]:
+    return [[[{"role": "user", "content": text}]] for text in islice(cycle(questions), count)]
+
+
+async def lookup(options: argparse.Namespace) -> list[Row]:
+    workloads = {"quoting": QUOTING, "editing": EDITING, "chat": CHAT}
+    async with open_pair(options.model, "ngram") as pair:
+        return [
+            await pair.contest(
+                f"ngram, {name}", _chats(texts, options.rounds), max_tokens=options.tokens
+            )
+            for name, texts in workloads.items()
+        ]
+
+
+async def misses(options: argparse.Namespace) -> list[Row]:
+    """At so high a temperature, tokens are all but random. A few percent needs many pairs."""
+    noise = {"temperature": 100, "top_k": 0, "top_p": 1, "ignore_eos": True, "max_tokens": 16}
+    async with open_pair(options.model, "ngram") as pair:
+        return [
+            await pair.contest(
+                f"ngram, no hits, {streams} at once",
+                [[random_prompt(4, 256) for _ in range(streams)] for _ in range(pairs)],
+                **noise,
+            )
+            for streams, pairs in ((1, options.pairs), (8, options.pairs // 4 + 1))
+        ]
+
+
+async def model(options: argparse.Namespace) -> list[Row]:
+    async with open_pair(options.large_model, options.draft_model) as pair:
+        return [
+            await pair.contest(
+                f"draft model, chat at temperature {temperature}",
+                _chats(CHAT, options.rounds),
+                max_tokens=options.tokens // 2,
+                temperature=temperature,
+            )
+            for temperature in options.temperatures
+        ]
+
+
+def main() -> None:
+    parts = {"lookup": lookup, "misses": misses, "model": model}
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speculation", description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--large-model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--rounds", type=int, default=3, help="each has another prompt")
+    parser.add_argument("--pairs", type=int, default=16, help="of runs with no hits")
+    parser.add_argument("--tokens", type=int, default=80, help="the large model makes half")
+    parser.add_argument("--temperatures", nargs="+", type=float, default=[0, 0.7])
+    parser.add_argument("--json", action="store_true", help="print each row as JSON")
+    options = parser.parse_args()
+    for part in options.only:
+        show(asyncio.run(parts[part](options)), options.json)
+
+
+if __name__ == "__main__":
+    main()
