@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from benchmarks.admission import Greedy
 from engine.models.files import locate
 from tests.support.core import open_core
 from tests.support.models import SMOLLM, prompt
@@ -53,7 +54,8 @@ async def test_under_any_chunking(model, cold, budget):
 
 
 @pytest.mark.parametrize("host_cache", [0, "64MiB"])
-async def test_after_preemption(model, cold, host_cache):
+async def test_after_preemption(model, cold, host_cache, monkeypatch):
+    monkeypatch.setattr("engine.scheduler.scheduler.Admission", Greedy)
     async with open_core(model, device_cache_tokens=240, host_cache=host_cache) as core:
         _, answer = await asyncio.gather(core.generate(OTHERS[3], 180), core.generate(DOCUMENT, 40))
         stats = await core.settle()
