@@ -36,6 +36,9 @@ class Suite:
         self.length = arguments.prompt_tokens
 
     def serve(self, cache: str, **settings: object) -> Server:
+        for name in ("quantization", "kv_cache_dtype"):
+            if value := getattr(self.options, name):
+                settings[name] = value
         return Server(self.options.model, None, disk_cache_dir=self.scratch / cache, **settings)
 
     def fresh(self, count: int, length: int) -> list[list[int]]:
@@ -196,6 +199,8 @@ def main() -> None:
     parts = ["throughput", "long", "cached", "lengths", "overhead", "sampling", "footprint"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.serving", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--quantization", metavar="FORMAT")
+    parser.add_argument("--kv-cache-dtype", metavar="FORMAT")
     parser.add_argument("--peer", metavar="URL", help="a peer with room for 16 streams")
     parser.add_argument("--returning-peer", metavar="URL", help="a peer with room for one document")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
