@@ -6,7 +6,7 @@ from typing import Any
 
 from engine.errors import EngineError
 
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "*.model"]
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "*.model", "*.py"]  # code runs only if trusted
 _WEIGHTS = ["model*.safetensors", "adapter_model.safetensors"]
 
 

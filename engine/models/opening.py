@@ -8,24 +8,28 @@ from torch import Tensor
 
 from engine.config import EngineConfig, format_size
 from engine.errors import EngineError
-from engine.messages import Media
+from engine.messages import Media, Recipe
 from engine.models.architecture import Architecture
 from engine.models.checkpoint import Checkpoint, NoWeights, RandomWeights, Safetensors
 from engine.models.config import ModelConfig
 from engine.models.decoder import Decoder
-from engine.models.families import describe
+from engine.models.families import NotNative, describe
 from engine.models.loader import Loader
 from engine.models.model import Model
 from engine.models.quantization import Quantizer
+from engine.vision.families import Names, family_of
 from engine_kernels.ops import Ops
 
 
 class Tower(Protocol):
-    def embed(self, image: Media) -> Tensor:
-        """A row for each of its tokens. Runs on the compute stream."""
+    def embed(self, image: Media, first: int, last: int, recipe: Recipe) -> Tensor:
+        """The rows from `first` to `last` among its tokens. Runs on the compute stream."""
 
-    def forget(self) -> None:
-        """The weights have changed."""
+    def rehearse(self) -> None:
+        """Take the memory that the largest image needs."""
+
+    def rebase(self, root: bytes) -> None:
+        """Say which weights it has, before the first image and after every change."""
 
 
 class Opened(NamedTuple):
@@ -39,17 +43,77 @@ class Opened(NamedTuple):
 
 def open_model(settings: EngineConfig, config: ModelConfig, ops: Ops, room: int) -> Opened:
     """`room` is the device's free memory."""
-    shape, context = describe(config, config.text, settings.max_model_len)
-    length = _length(settings, context)
-    _check_room(settings, config, ops, shape.parameters, room)
+    if settings.model_impl == "transformers":
+        return _open_foreign(settings, config, ops, room, "model_impl is transformers")
+    family = family_of(config)
+    fields = family.text_fields(config) if family else config.fields
+    try:
+        shape, context = describe(config, fields, settings.max_model_len)
+    except NotNative as reason:
+        if settings.model_impl == "native":
+            raise
+        return _open_foreign(settings, config, ops, room, str(reason))
+    return _open_native(settings, config, ops, room, shape, _length(settings, context))
+
+
+def _open_native(
+    settings: EngineConfig,
+    config: ModelConfig,
+    ops: Ops,
+    room: int,
+    shape: Architecture,
+    length: int,
+) -> Opened:
+    family, encoder, tower = family_of(config), None, None
+    if family and family.sees and not settings.language_model_only:
+        from engine.vision.encoders import encoder_of  # which imports transformers
+        from engine.vision.tower import CachedTower
+
+        encoder = encoder_of(config, ops)
+        tower = CachedTower(encoder, settings, shape.hidden_size, length)
+    _check_room(settings, config, ops, shape.parameters, room - (encoder.size if encoder else 0))
     loader = Loader(ops, _checkpoint(settings, config, ops), _quantizers(settings, config))
-    model = _decoder(settings, config, shape, loader, length)
+    names = family.names_in(loader.checkpoint) if family else Names(shape.prefix, ())
+    shape = msgspec.structs.replace(shape, prefix=names.decoder)
+    model = _decoder(settings, config, shape, loader, length, names.head)
+    if encoder:
+        encoder.load(loader, names.tower)
+    else:
+        loader.checkpoint.skip(*names.tower)
     loader.source.quantizer.finish()
-    return Opened(model, loader, length, f"native {config.fields['model_type']}")
+    summary = f"native {config.fields['model_type']}"
+    summary += " without its vision tower" if family and not tower else ""
+    return Opened(model, loader, length, summary, tower)
+
+
+def _open_foreign(
+    settings: EngineConfig, config: ModelConfig, ops: Ops, room: int, reason: str
+) -> Opened:
+    from engine.models.foreign.blueprint import Blueprint, Unfit  # which imports transformers
+    from engine.models.foreign.model import Foreign
+
+    name = f"transformers' {config.fields.get('model_type')}"
+    try:
+        blueprint = Blueprint(config, ops.activation_dtype, settings.trust_remote_code)
+        if not (context := blueprint.context or settings.max_model_len):
+            raise Unfit("its config gives no context, so max_model_len must be set")
+        length = _length(settings, context)
+        _check_room(settings, config, ops, blueprint.parameters, room)
+        loader = Loader(ops, _checkpoint(settings, config, ops), _quantizers(settings, config))
+        model = Foreign(blueprint, loader, length, settings.max_loras)
+    except Unfit as error:
+        raise EngineError(f"{reason}, and {name} cannot run on paged attention: {error}") from error
+    loader.source.quantizer.finish()
+    return Opened(model, loader, length, f"{name}, since {reason}")
 
 
 def _decoder(
-    settings: EngineConfig, config: ModelConfig, shape: Architecture, loader: Loader, length: int
+    settings: EngineConfig,
+    config: ModelConfig,
+    shape: Architecture,
+    loader: Loader,
+    length: int,
+    head_name: str,
 ) -> Decoder:
     checkpoint = loader.checkpoint
     if shape.latent and loader.ops.kv_format:
@@ -61,10 +125,10 @@ def _decoder(
     head = None
     if config.task == "score":
         head = "score", len(config.labels)
-    elif "lm_head.weight" in checkpoint or (
+    elif f"{head_name}.weight" in checkpoint or (
         config.task == "generate" and not shape.tie_word_embeddings
     ):
-        head = "lm_head", shape.vocab_size
+        head = head_name, shape.vocab_size
     return Decoder(shape, loader, length, head, settings.max_loras)
 
 
@@ -84,7 +148,7 @@ def _check_room(
     elif settings.quantization or config.fields.get("quantization_config"):
         size = 0.5
     if parameters * size > room:
-        need, free = format_size(parameters * size), format_size(room)
+        need, free = format_size(parameters * size), format_size(max(room, 0))
         raise EngineError(f"the model needs at least {need} of memory, and only {free} is free")
 
 

@@ -101,7 +101,8 @@ class Intake:
             return [0] * len(rows), None, as_media(rows, self._page_size)
         if params.truncate_prompt_tokens is None:
             self._check_characters(count_characters(prompt))
-        return *tokenize(prompt, params, self._codec, self.template), []
+        tokens, chat = tokenize(prompt, params, self._codec, self.template)
+        return tokens, chat, chat.media if chat else []
 
     def _check_model(self, params: SamplingParams, pooled: bool) -> None:
         model = self._core.model

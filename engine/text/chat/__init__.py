@@ -2,5 +2,6 @@
 
 `template.py` is the way in. `history` and `tools` check a request, `dialect` fits it to the model's
 template, and `controls` tokenizes it. `formats` describes each model's syntax once, for both
-`grammar`, which holds the reply to it, and `parser`, which reads the reply back.
+`grammar`, which holds the reply to it, and `parser`, which reads the reply back. `images` carries
+image parts through all this.
 """

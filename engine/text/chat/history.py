@@ -3,6 +3,7 @@
 from collections import deque
 from typing import Any
 
+from engine.text.chat.images import KINDS, ImagePart, mark, read_image
 from engine.text.chat.values import decode_json, expect, invalid, present
 
 Message = dict[str, Any]
@@ -18,16 +19,19 @@ _ROLES = {
 _TEXT_IN_PART = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
-def read_messages(messages: list[Message]) -> list[Message]:
-    """Every message gets a known role and string content. Other fields go on to the template."""
+def read_messages(messages: list[Message], images: list[ImagePart] | str) -> list[Message]:
+    """Every message gets a known role and string content. Other fields go on to the template.
+
+    Images are added to `images`, unless that is the reason to refuse them.
+    """
     if not messages:
         raise invalid("messages", "there must be at least one")
-    history = [_message(present(message), index) for index, message in enumerate(messages)]
+    history = [_message(present(message), index, images) for index, message in enumerate(messages)]
     _link_results(history)
     return history
 
 
-def _message(message: Message, index: int) -> Message:
+def _message(message: Message, index: int, images: list[ImagePart] | str) -> Message:
     param = f"messages[{index}]"
     role = _ROLES.get(expect(message.get("role"), str, f"{param}.role"))
     if not role:
@@ -35,12 +39,15 @@ def _message(message: Message, index: int) -> Message:
     for field in ("name", "tool_call_id", "refusal", "reasoning", "reasoning_content"):
         expect(message.get(field, ""), str, f"{param}.{field}")
     if "audio" in message:
-        raise invalid(f"{param}.audio", "only text is supported")
+        raise invalid(f"{param}.audio", "audio is not supported")
     if "content" not in message and role in ("system", "user"):
         raise invalid(f"{param}.content", f"a {role} message needs content")
 
     refusal = message.pop("refusal", "")
-    message |= {"role": role, "content": _text(message.get("content", refusal), f"{param}.content")}
+    if role not in ("user", "tool"):
+        images = f"a message from the {role} cannot have an image"
+    content = _text(message.get("content", refusal), f"{param}.content", images)
+    message |= {"role": role, "content": content}
     if "reasoning" in message:
         message.setdefault("reasoning_content", message.pop("reasoning"))
     if calls := _calls(message, index):
@@ -50,12 +57,22 @@ def _message(message: Message, index: int) -> Message:
     return message
 
 
-def _text(content: object, param: str) -> str:
+def _text(content: object, param: str, images: list[ImagePart] | str) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
         raise invalid(param, "must be a string or a list of parts")
-    return "\n".join(_part(part, f"{param}[{index}]") for index, part in enumerate(content))
+    pieces, after_text = [], False
+    for index, part in enumerate(content):
+        at = f"{param}[{index}]"
+        if is_text := not (isinstance(part, dict) and part.get("type") in KINDS):
+            pieces.append("\n" * after_text + _part(part, at))
+        elif isinstance(images, str):
+            raise invalid(f"{at}.type", images)
+        else:
+            pieces.append(mark(read_image(part, at), images))
+        after_text = is_text
+    return "".join(pieces)
 
 
 def _part(part: object, param: str) -> str:
@@ -64,7 +81,7 @@ def _part(part: object, param: str) -> str:
     fields = expect(part, dict, param)
     kind = expect(fields.get("type"), str, f"{param}.type")
     if kind not in _TEXT_IN_PART:
-        raise invalid(f"{param}.type", f"only text parts are supported, not {kind[:40]!r}")
+        raise invalid(f"{param}.type", f"a part is text or an image_url, not {kind[:40]!r}")
     return expect(fields.get(_TEXT_IN_PART[kind]), str, f"{param}.{_TEXT_IN_PART[kind]}")
 
 

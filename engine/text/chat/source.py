@@ -4,15 +4,25 @@ from pathlib import Path
 from typing import Any
 
 from engine.errors import EngineError
+from engine.models.files import read_json
 
 
 def template_sources(tokenizer: Any, setting: str | None) -> tuple[str, str]:
     """The template for plain chats and the one for tools. Both are empty if there is none."""
-    templates = tokenizer.chat_template if setting is None else _read(setting)
+    templates = _own(tokenizer) if setting is None else _read(setting)
     if not isinstance(templates, dict):
         return templates or "", templates or ""
     plain = templates.get("default", "")
     return plain, templates.get("tool_use") or plain
+
+
+def _own(tokenizer: Any) -> Any:
+    """Older vision models keep the template that knows of images in a file of the processor's."""
+    folder = Path(tokenizer.name_or_path)
+    if not tokenizer.name_or_path or (folder / "chat_template.jinja").exists():
+        return tokenizer.chat_template
+    saved = read_json(folder / "chat_template.json", required=False)
+    return saved.get("chat_template") or tokenizer.chat_template
 
 
 def _read(setting: str) -> str:

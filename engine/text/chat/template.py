@@ -1,25 +1,31 @@
 """From a chat to a prompt, a constraint on the reply, and the parser that reads it."""
 
 import inspect
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from engine.errors import EngineError, InvalidRequest
 from engine.grammars.spec import StructuredOutputs
+from engine.messages import Media
 from engine.text.chat.controls import ControlTokens
 from engine.text.chat.dialect import Dialect
 from engine.text.chat.formats import PARSERS, ReplyShape, Thinking, thinking_format, tool_format
 from engine.text.chat.grammar import constraint
 from engine.text.chat.history import Message, read_messages
+from engine.text.chat.images import NO_IMAGES, ImagePart, as_parts, marked_in
 from engine.text.chat.parser import Parser, ShapedParser
 from engine.text.chat.source import template_sources
 from engine.text.chat.tools import Tool, Toolbox, toolbox
 from engine.text.chat.types import Chat
 from engine.text.chat.values import check_json, invalid
 from engine.validation import checked
+
+if TYPE_CHECKING:
+    from engine.vision.reader import ImageReader
 
 __all__ = ["PARSERS", "ChatTemplate", "Prepared"]
 
@@ -30,6 +36,7 @@ class Prepared:
     text: str
     structured: StructuredOutputs | None
     shape: ReplyShape
+    media: list[Media] = field(default_factory=list)
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -42,11 +49,18 @@ class Prepared:
 
 
 class ChatTemplate:
-    """Safe to use from several threads."""
+    """Safe to use from several threads. `images` reads them, or is the reason to refuse them."""
 
-    def __init__(self, tokenizer: Any, template: str | None, parser: str | None) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self,
+        tokenizer: Any,
+        template: str | None,
+        parser: str | None,
+        images: "ImageReader | str" = NO_IMAGES,
+    ) -> None:
+        self._tokenizer, self._images = tokenizer, images
         self._plain, self._for_tools = template_sources(tokenizer, template)
+        self._only_parts = not self._shows("text~") and self._shows(as_parts("text~"))
         if template is not None:
             self._check_override()
         self._format = tool_format(self._for_tools, parser)
@@ -63,12 +77,15 @@ class ChatTemplate:
 
     def prepare(self, chat: Chat, structured: StructuredOutputs | None = None) -> Prepared:
         chat = self._checked(chat)
-        messages, tools = read_messages(chat.messages), toolbox(chat)
+        images: list[ImagePart] = []
+        reader = None if isinstance(self._images, str) else self._images
+        messages = read_messages(chat.messages, images if reader else str(self._images))
+        tools = toolbox(chat)
         if chat.continue_final_message and "tool_calls" in messages[-1]:
             raise invalid("continue_final_message", "a message with tool calls cannot be continued")
         if chat.tool_prompt and tools.shown:
             _add_tool_prompt(messages, chat.tool_prompt)
-        prompt = self._render(chat, messages, tools)
+        prompt, order = self._render(chat, messages, tools)
 
         begun = messages[-1]["content"] if chat.continue_final_message else ""
         thinking, already_thinking = _thinking_after(self._thinking, prompt, begun)
@@ -88,12 +105,16 @@ class ChatTemplate:
             markers=tuple(markers),
         )
         structured = constraint(shape, structured, forbid_calls=bool(chat.tools))
+        if reader and images:
+            pictures = reader.read([images[index] for index in order])
+            prompt = reader.expand(prompt, pictures)
         tokens = self._controls.encode(prompt)
-        return Prepared(tokens, self._controls.reveal(prompt), structured, shape)
+        media = reader.place(tokens, pictures) if reader and images else []
+        return Prepared(tokens, self._controls.reveal(prompt), structured, shape, media)
 
     def _checked(self, chat: Chat) -> Chat:
-        for field, value in msgspec.structs.asdict(chat).items():
-            check_json(value, field)
+        for name, value in msgspec.structs.asdict(chat).items():
+            check_json(value, name)
         chat = checked(chat, Chat)
         for name in sorted(chat.chat_template_kwargs.keys() & self._not_variables):
             raise invalid(f"chat_template_kwargs.{name}", "this is not a template's own variable")
@@ -101,8 +122,8 @@ class ChatTemplate:
             raise invalid("continue_final_message", "cannot be set with add_generation_prompt")
         return chat
 
-    def _render(self, chat: Chat, messages: list[Message], tools: Toolbox) -> str:
-        """The prompt, with the control tokens that the caller typed still hidden."""
+    def _render(self, chat: Chat, messages: list[Message], tools: Toolbox) -> tuple[str, list[int]]:
+        """The prompt, with the caller's control tokens still hidden, and its images' order."""
         source = self._for_tools if tools.shown else self._plain
         if not source:
             raise InvalidRequest("this model has no chat template: send a plain prompt", "messages")
@@ -111,8 +132,9 @@ class ChatTemplate:
             [self._hidden(message) for message in messages], hide(tools.shown)
         )
         opens_turn = chat.add_generation_prompt is not False and not chat.continue_final_message
+        order = [index for message in messages for index in marked_in(message["content"])]
         try:
-            return self._apply(
+            prompt = self._apply(
                 source,
                 messages,
                 shown,
@@ -123,6 +145,7 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and may raise anything
             cause = _first_line(self._controls.reveal(str(error)))
             raise invalid("messages", f"the chat template refused them: {cause}") from None
+        return prompt, order
 
     def _hidden(self, message: Message) -> Message:
         hidden = self._controls.hide(message)
@@ -135,9 +158,23 @@ class ChatTemplate:
     def _apply(
         self, source: str, messages: list[Message], tools: list[Tool], /, **options: Any
     ) -> str:
+        messages = [
+            message | {"content": as_parts(message["content"])}
+            if self._only_parts or marked_in(message["content"])
+            else message
+            for message in messages
+        ]
         return self._tokenizer.apply_chat_template(
             messages, tools=tools or None, chat_template=source, tokenize=False, **options
         )
+
+    def _shows(self, content: object) -> bool:
+        """Some templates of vision models drop a text that is not in a list of parts."""
+        messages = [{"role": "user", "content": content}]
+        with suppress(Exception):  # a template is a program, and may raise anything
+            render = self._tokenizer.apply_chat_template
+            return "text~" in render(messages, chat_template=self._plain, tokenize=False)
+        return False
 
     def _check_override(self) -> None:
         greeting = [{"role": "user", "content": "Hello"}]

@@ -16,6 +16,13 @@ class InputText(Tagged, tag="input_text"):
     text: str
 
 
+class InputImage(Tagged, tag="input_image"):
+    image_url: str
+    detail: Literal["auto", "high", "original", "low"] | None = None
+    file_id: None = None
+    """This server keeps no files."""
+
+
 class OutputText(Tagged, tag="output_text"):
     text: str
     # A reply that is sent back still carries these. The model did not write them.
@@ -43,7 +50,7 @@ class _Item(Tagged, kw_only=True):
 
 class MessageItem(_Item, tag="message"):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[InputText | OutputText | Refusal]
+    content: str | list[InputText | InputImage | OutputText | Refusal]
     phase: Literal["commentary", "final_answer"] | None = None
 
 
@@ -62,7 +69,7 @@ class FunctionCall(_Item, tag="function_call"):
 
 class FunctionCallOutput(_Item, tag="function_call_output"):
     call_id: str
-    output: str | list[InputText]
+    output: str | list[InputText | InputImage]
     name: str | None = None
 
 
@@ -75,13 +82,15 @@ def to_messages(items: list[Item]) -> list[Message]:
     called: set[str] = set()
     for index, item in enumerate(items):
         match item:
+            case MessageItem(role="assistant") if _has_images(item.content):
+                raise invalid(f"input[{index}].content", "an assistant cannot send an image")
             case ReasoningItem():
                 thought = _text(item.content or item.summary)
                 messages.append({"role": "assistant", "content": "", "reasoning_content": thought})
             case MessageItem(role="assistant") if _takes_text(messages):
                 messages[-1]["content"] += _text(item.content)
             case MessageItem():
-                messages.append({"role": item.role, "content": _text(item.content)})
+                messages.append({"role": item.role, "content": _content(item.content)})
             case FunctionCall():
                 if not messages or messages[-1]["role"] != "assistant":
                     messages.append({"role": "assistant", "content": ""})
@@ -92,7 +101,7 @@ def to_messages(items: list[Item]) -> list[Message]:
                     problem = "no function_call before it has this id: send the whole conversation"
                     raise invalid(f"input[{index}].call_id", problem)
                 result = {"tool_call_id": item.call_id, "name": item.name}
-                messages.append({"role": "tool", "content": _text(item.output), **result})
+                messages.append({"role": "tool", "content": _content(item.output), **result})
     return messages
 
 
@@ -100,6 +109,14 @@ def _takes_text(messages: list[Message]) -> bool:
     """Whether an assistant's text belongs to the last message, beside its reasoning or calls."""
     last = messages[-1] if messages else {}
     return "tool_calls" in last or ("reasoning_content" in last and not last["content"])
+
+
+def _has_images(content: str | list[Any]) -> bool:
+    return isinstance(content, list) and any(isinstance(part, InputImage) for part in content)
+
+
+def _content(content: str | list[Any]) -> str | list[Any]:
+    return msgspec.to_builtins(content) if _has_images(content) else _text(content)
 
 
 def _text(content: str | list[Any]) -> str:

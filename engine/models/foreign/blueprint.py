@@ -1,0 +1,102 @@
+"""A transformers model before it has weights, and the reasons to refuse one that early."""
+
+import copy
+import hashlib
+import inspect
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from engine.errors import EngineError
+from engine.models.config import ModelConfig
+from engine.models.foreign.skeleton import without_weights
+
+_AUTO = {
+    "generate": ("AutoModelForCausalLM", "MODEL_FOR_CAUSAL_LM_MAPPING"),
+    "embed": ("AutoModel", "MODEL_MAPPING"),
+    "score": ("AutoModelForSequenceClassification", "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING"),
+}
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+_HISTORY = "transformers_version", "_name_or_path"
+
+
+class Unfit(EngineError):
+    """Why transformers' model cannot run on paged attention."""
+
+
+@contextmanager
+def their_code(doing: str) -> Iterator[None]:
+    """A model's code may raise anything."""
+    try:
+        yield
+    except (EngineError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300]
+        raise Unfit(f"{doing} raised {type(error).__name__}: {cause}") from error
+
+
+class Blueprint:
+    def __init__(self, config: ModelConfig, dtype: torch.dtype, trust_remote_code: bool) -> None:
+        self.task = config.task
+        fields = {name: value for name, value in config.fields.items() if name not in _HISTORY}
+        self.identity = {"transformers": json.dumps(fields, sort_keys=True)}
+        fields.pop("quantization_config", None)  # our own loader reads such weights
+        with their_code("reading its config"):
+            config_class, model_class = self._classes(config, trust_remote_code)
+            self.config = config_class.from_dict(copy.deepcopy(fields))
+        _check(self.config, model_class)
+        with their_code("building it"):
+            with without_weights():
+                self.module = model_class._from_config(
+                    self.config, dtype=dtype, attn_implementation="eager"
+                )
+            self.module.eval().tie_weights()
+        self.parameters = sum(weight.numel() for weight in self.module.parameters())
+        self.context: int | None = getattr(self.config, "max_position_embeddings", None)
+
+    def _classes(self, config: ModelConfig, trust_remote_code: bool) -> tuple[Any, Any]:
+        """transformers' own come first, even where the folder has code too."""
+        kind, (auto, mapping) = config.fields.get("model_type"), _AUTO[self.task]
+        if kind in transformers.CONFIG_MAPPING:
+            config_class = transformers.CONFIG_MAPPING[kind]
+            if config.fields.get("is_encoder_decoder"):
+                raise Unfit("it is an encoder-decoder model")
+            if "vision_config" in config.fields or "audio_config" in config.fields:
+                raise Unfit("it is multimodal, and only text models run this way")
+            if config_class not in getattr(transformers, mapping):
+                raise Unfit(f"transformers has no {auto} for it")
+            return config_class, getattr(transformers, mapping)[config_class]
+        remote = config.fields.get("auto_map") or {}
+        if not {"AutoConfig", auto} <= remote.keys():
+            raise Unfit("transformers does not know this model_type")
+        if not trust_remote_code:
+            raise Unfit("its code comes with the model, and runs only with trust_remote_code")
+        config_class, model_class = (
+            get_class_from_dynamic_module(remote[name], config.folder)
+            for name in ("AutoConfig", auto)
+        )
+        sources = [*sorted(config.folder.glob("*.py")), Path(inspect.getfile(model_class))]
+        digests = (hashlib.sha256(path.read_bytes()).hexdigest() for path in sources)
+        self.identity["code"] = " ".join(digests)
+        return config_class, model_class
+
+
+def _check(config: Any, model_class: Any) -> None:
+    if config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
+        raise Unfit("it is an encoder-decoder model")
+    kinds = set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS
+    if kinds:
+        raise Unfit(f"its {min(kinds)} layers keep state outside attention's keys and values")
+    if getattr(model_class, "_is_stateful", False) and not hasattr(config, "layer_types"):
+        raise Unfit("it keeps state outside attention's keys and values")
+    names = vars(sys.modules[model_class.__module__])
+    if not (model_class.is_backend_compatible() or "ALL_ATTENTION_FUNCTIONS" in names):
+        raise Unfit("it does not use transformers' attention interface")

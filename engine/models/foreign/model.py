@@ -1,0 +1,169 @@
+"""A transformers model, as the executor sees one."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.models.foreign.blueprint import Blueprint, Unfit, their_code
+from engine.models.foreign.paging import PAGED, STEP, Step
+from engine.models.foreign.ropes import settle_ropes
+from engine.models.foreign.survey import SURVEYING, survey
+from engine.models.foreign.weights import Filler
+from engine.models.layout import PageLayout
+from engine.models.loader import Loader
+from engine.models.model import Inputs, Model, Regions
+from engine_kernels.ops import Batch, Ops
+from engine_kernels.reference import ReferenceOps
+
+_TRIAL_PAGE = 16
+_TRIAL_CHUNKS = (0, 2), (2, 3), (3, 5), (5, 7)
+
+
+class Foreign(Model):
+    """A step's sequences go through the model's body as one, with their own positions.
+
+    The head is the rest of the model's forward pass, which may scale or cap the logits. It is run
+    with a body that only hands back the states that it was given.
+    """
+
+    capturable = False
+
+    def __init__(self, blueprint: Blueprint, loader: Loader, length: int, slots: int) -> None:
+        self._root = root = blueprint.module
+        self._ops, self._task, self._adapter_slots = loader.ops, blueprint.task, slots
+        self._no_rope = torch.empty(length, 0, device=self._ops.device)
+        self.scores = self._task == "score"
+        self.identity = dict(blueprint.identity)
+        with their_code("loading it"):
+            self.vocab_size, self.hidden_size = root.get_input_embeddings().weight.shape
+            if self.scores and not hasattr(root, "score"):
+                raise Unfit("its scoring head is not one of the last token's state")
+            self._body = root.base_model.get_decoder()
+            filler = Filler(root, loader)
+            filler.fill()
+            root.get_input_embeddings().register_forward_hook(_insert)
+            if settle_ropes(root, length):
+                self.identity["rope_length"] = str(length)
+        with their_code("a trial run"), torch.no_grad():
+            tokens = _trial_tokens(self.vocab_size, length).to(self._ops.device)
+            self._survey(tokens[0], length)
+            # An adapter follows tokens, so it can change only a module with a row for each.
+            loader.linears[:] = [
+                projection
+                for projection in filler.projections
+                if projection.last_rows == tokens.shape[1]
+                and not any(".experts." in name for name in projection.outputs)
+            ]
+            self._compare(tokens)
+
+    def layout(self, page_size: int) -> PageLayout:
+        return self._layout(self._ops, page_size)
+
+    @torch.no_grad()
+    def forward(self, inputs: Inputs, regions: Regions) -> Tensor:
+        return self._forward(self._ops, inputs, regions)
+
+    @torch.no_grad()
+    def logits(self, states: Tensor) -> Tensor:
+        if self._task == "embed":  # a token is still sampled, and thrown away
+            return states.new_zeros(len(states), self.vocab_size)
+        if self.scores:
+            return self._root.score(states)
+        self._body.forward = lambda *_, **__: self._output(last_hidden_state=states[None])
+        try:
+            tokens = states.new_zeros(1, len(states), dtype=torch.long)
+            logits = self._root(input_ids=tokens, use_cache=False).logits[0]
+        finally:
+            del self._body.forward
+        return logits.to(self._ops.activation_dtype)
+
+    def _layout(self, ops: Ops, page_size: int) -> PageLayout:
+        calls = enumerate(self._calls)
+        return PageLayout(tuple(call.region(f"kv{i}", ops, page_size) for i, call in calls))
+
+    def _forward(self, ops: Ops, inputs: Inputs, regions: Regions) -> Tensor:
+        calls = zip(self._calls, regions.values(), strict=True)
+        step = Step(ops, inputs.batch, calls, self._no_rope, inserts=inputs.inserts)
+        if inputs.adapters is not None:
+            step.adapters = ops.group(inputs.adapters, self._adapter_slots)
+        before = STEP.set(step)
+        try:
+            states = self._run(inputs.tokens, inputs.batch.positions).last_hidden_state
+        finally:
+            STEP.reset(before)
+        return states[0].index_select(0, inputs.wanted).to(self._ops.activation_dtype)
+
+    def _run(self, tokens: Tensor, positions: Tensor) -> Any:
+        return self._body(
+            input_ids=tokens[None].long(), position_ids=positions[None].long(), use_cache=False
+        )
+
+    def _survey(self, tokens: Tensor, length: int) -> None:
+        def run() -> None:
+            positions = torch.arange(len(tokens), device=tokens.device)
+            self._output = type(self._run(tokens, positions))
+
+        self._root.config._attn_implementation = SURVEYING
+        self._calls = survey(run, len(tokens), length)
+        if len(self._calls) < max(1, getattr(self._root.config, "num_hidden_layers", 1)):
+            raise Unfit("some of its layers do not use transformers' attention interface")
+
+    def _compare(self, tokens: Tensor) -> None:
+        """Two sequences, packed and in chunks, must give what each gives alone and whole."""
+        config = self._root.config
+        config._attn_implementation = "eager"
+        whole = self._root if self._task == "generate" else self._body
+        outputs = [whole(input_ids=row[None], use_cache=False) for row in tokens]
+        expected = torch.cat([output[0] for output in outputs]).float()
+
+        config._attn_implementation = PAGED
+        found = self._in_chunks(tokens)
+        if self._task == "generate":
+            found = torch.stack([self.logits(states) for states in found])
+        # The median, since rounding may send a token to another expert.
+        error = ((found - expected).std(dim=-1) / (expected.std(dim=-1) + 1e-9)).median()
+        if not error <= (0.02 if self._ops.activation_dtype == torch.float32 else 0.1):
+            raise Unfit(
+                f"on pages its output is {error:.0%} away from that of its own attention, so it "
+                "keeps state elsewhere, ignores position_ids, or overflows in this dtype"
+            )
+
+    def _in_chunks(self, tokens: Tensor) -> Tensor:
+        """On pages of plain torch that are as wide as activations, so that they round nothing."""
+        ops = ReferenceOps(self._ops.device, self._ops.activation_dtype)
+        layout = self._layout(ops, _TRIAL_PAGE)
+        regions = layout.views(tokens.new_zeros(2, layout.page_bytes, dtype=torch.uint8))
+        states = []
+        for start, end in _TRIAL_CHUNKS:
+            if count := (chunk := tokens[:, start:end]).shape[1]:
+                inputs = _two_chunks(chunk.flatten().int(), start, count)
+                states.append(self._forward(ops, inputs, regions).unflatten(0, (2, count)))
+        return torch.cat(states, dim=1)
+
+
+def _trial_tokens(vocabulary: int, length: int) -> Tensor:
+    shape = 2, min(_TRIAL_CHUNKS[-1][1], length)
+    return torch.randint(vocabulary, shape, generator=torch.Generator().manual_seed(0))
+
+
+def _two_chunks(tokens: Tensor, start: int, count: int) -> Inputs:
+    """Sequences 0 and 1 have pages 0 and 1."""
+    span = range(start, start + count)
+    batch = Batch(
+        positions=tokens.new_tensor([*span, *span]),
+        slots=tokens.new_tensor([*span, *(_TRIAL_PAGE + position for position in span)]),
+        query_starts=tokens.new_tensor([0, count, 2 * count]),
+        lengths=tokens.new_tensor([span.stop] * 2),
+        page_starts=tokens.new_tensor([0, 1]),
+        pages=tokens.new_tensor([0, 1]),
+        decodes=2 * (count == 1),
+        longest_query=count,
+    )
+    return Inputs(tokens, batch, tokens.new_tensor(range(2 * count)))
+
+
+def _insert(module: Any, arguments: Any, embeddings: Tensor) -> None:
+    if (step := STEP.get()) and step.inserts:
+        rows, values = step.inserts
+        embeddings[0, rows.long()] = values.to(embeddings.dtype)

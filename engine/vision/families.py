@@ -1,0 +1,64 @@
+"""The checkpoints that hold a vision tower beside a native decoder."""
+
+from collections.abc import Container
+from typing import NamedTuple
+
+from engine.models.config import Json, ModelConfig
+
+
+class Names(NamedTuple):
+    """How the names of each part's tensors begin."""
+
+    decoder: str
+    tower: tuple[str, ...]
+    head: str = "lm_head"
+
+
+class Family(NamedTuple):
+    text_type: str
+    spellings: tuple[Names, ...]
+    """The names on the hub, then any others that transformers has saved."""
+    sees: bool = True
+    """Without this, only its decoder is served."""
+
+    def names_in(self, checkpoint: Container[str]) -> Names:
+        found = (n for n in self.spellings if f"{n.decoder}embed_tokens.weight" in checkpoint)
+        return next(found, self.spellings[0])
+
+    def text_fields(self, config: ModelConfig) -> Json:
+        """The decoder's config, whether it is nested or, as of old, mixed in with the rest."""
+        own, fields = config.fields.get("text_config") or {}, config.text
+        tied = config.fields.get("tie_word_embeddings", self.text_type == "gemma3_text")
+        fields["tie_word_embeddings"] = bool(tied or own.get("tie_word_embeddings"))
+        named = own.get("model_type", config.fields["model_type"])
+        fields["model_type"] = self.text_type if named == config.fields["model_type"] else named
+        if self.text_type == "qwen2_5_vl_text":
+            rope = fields.get("rope_parameters") or {}
+            fields["rope_parameters"] = {"mrope_section": [16, 24, 24]} | rope
+        return fields
+
+
+_GEMMA_TOWER = "vision_tower.", "multi_modal_projector."
+_IDEFICS3 = Family(
+    "llama", (Names("model.text_model.", ("model.vision_model.", "model.connector.")),)
+)
+_FAMILIES = {
+    "idefics3": _IDEFICS3,
+    "smolvlm": _IDEFICS3,
+    "qwen2_5_vl": Family(
+        "qwen2_5_vl_text",
+        (Names("model.", ("visual.",)), Names("model.language_model.", ("model.visual.",))),
+    ),
+    "gemma3": Family(
+        "gemma3_text",
+        (
+            Names("language_model.model.", _GEMMA_TOWER, "language_model.lm_head"),
+            Names("model.language_model.", tuple(f"model.{name}" for name in _GEMMA_TOWER)),
+        ),
+        sees=False,
+    ),
+}
+
+
+def family_of(config: ModelConfig) -> Family | None:
+    return _FAMILIES.get(str(config.fields.get("model_type")))

@@ -1,0 +1,343 @@
+"""Models with no native description run transformers' own code on our pages, or are refused."""
+
+import asyncio
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
+
+from engine import EngineError
+from engine import messages as m
+from engine.config import make_config
+from engine.executor.loading import load
+from engine.models.files import locate
+from tests.support.core import open_core
+from tests.support.families import COMMON, save
+from tests.support.http import client, serve
+from tests.support.models import expected_logprobs, prompt
+
+DOCUMENT = prompt(53)
+EXACT = {"dtype": "float32", "max_num_batched_tokens": 24, "max_num_seqs": 2}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8}
+MODELS = {
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},  # Conv1D, learned positions, a tied head
+    "gpt_neox": {"hidden_size": 96},  # renamed tensors, and heads of 24
+    "qwen2_moe": EXPERTS  # experts, and a window that only the mask tells of
+    | {"shared_expert_intermediate_size": 32, "use_sliding_window": True, "sliding_window": 19},
+    "gemma2": {"head_dim": 32, "sliding_window": 19, "attn_logit_softcapping": 2.0}
+    | {"final_logit_softcapping": 3.0},
+}
+MORE_MODELS = {
+    "opt": {"ffn_dim": 96, "word_embed_proj_dim": 32, "init_std": 0.15},
+    "phi": {},
+    "cohere": {},
+    "olmo2": {},
+    "starcoder2": {"sliding_window": 19},
+    "gpt_bigcode": {},
+    "stablelm": {},
+    "mixtral": {"num_local_experts": 4},
+    "granitemoe": {"num_local_experts": 4},
+    "deepseek_v2": LATENT
+    | {"v_head_dim": 16, "num_key_value_heads": 4, "n_routed_experts": 4}
+    | {"num_experts_per_tok": 2, "moe_intermediate_size": 32},
+}
+FORCED = EXACT | {"model_impl": "transformers"}
+
+
+def make(family, kind=AutoModelForCausalLM, **changes):
+    torch.manual_seed(0)
+    fields = COMMON | (MODELS | MORE_MODELS).get(family, {}) | changes
+    model = kind.from_config(AutoConfig.for_model(family, **fields), attn_implementation="eager")
+    for name, weight in model.named_parameters():
+        if weight.ndim == 1:
+            weight.data.add_(torch.randn_like(weight), alpha=0.15 if "bias" in name else 0.3)
+    return model.eval()
+
+
+def error(model, answer, tokens=DOCUMENT):
+    expected = expected_logprobs(model, tokens, answer.tokens)
+    return (expected - torch.tensor(answer.logprobs)).abs().max()
+
+
+def opened(folder, **settings):
+    settings = {"device": "cpu", "kernels": "reference", "device_cache_tokens": 64} | settings
+    return load(make_config(model=folder, **settings), folder)
+
+
+def refusal(folder, **settings):
+    with pytest.raises(EngineError) as caught:
+        opened(folder, **settings)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def edit_tensors(folder, edit):
+    path = folder / "model.safetensors"
+    tensors = edit({name: tensor.clone() for name, tensor in load_file(path).items()})
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, path)
+
+
+@pytest.fixture
+def gpt2(tmp_path):
+    return save(make("gpt2"), tmp_path / "gpt2")
+
+
+@pytest.mark.parametrize(
+    ("family", "kernels"),
+    [
+        *((family, kernels) for family in MODELS for kernels in ("cpu", "reference")),
+        ("gpt2", "cuda"),
+        *(pytest.param(family, "cpu", marks=pytest.mark.full) for family in MORE_MODELS),
+    ],
+)
+async def test_through_chunks_decodes_and_the_disk(tmp_path, family, kernels):
+    model = make(family)
+    settings = FORCED | {"kernels": kernels, "disk_cache_dir": tmp_path / "pages"}
+    if kernels == "cuda" and torch.cuda.is_available():
+        settings["device"] = "cuda"
+    folder, answers = save(model, tmp_path / "model"), []
+    for _ in range(2):
+        async with open_core(folder, **settings) as core:
+            answers.append(await core.generate(DOCUMENT, 2 if kernels == "cuda" else 8))
+    assert [answer.cached for answer in answers] == [{}, {"disk": 48}]
+    assert max(error(model, answer) for answer in answers) < 0.001
+
+
+async def test_the_choice_is_automatic_and_says_why(gpt2):
+    async with open_core(gpt2, **EXACT) as core:
+        summary = core.ready.result().summary[0]
+    assert "transformers' gpt2" in summary and "no native description" in summary
+    assert "no native description" in refusal(gpt2, model_impl="native")
+
+
+def test_a_native_model_does_not_import_transformers(tiny):
+    script = (
+        "import sys, pathlib, engine.config as c, engine.executor.loading as l\n"
+        "settings = c.make_config(model='', device='cpu', kernels='reference')\n"
+        "l.load(settings, pathlib.Path(sys.argv[1]))\n"
+        "sys.exit(bool({'transformers', 'PIL'} & sys.modules.keys()))"
+    )
+    assert subprocess.run([sys.executable, "-c", script, tiny]).returncode == 0
+
+
+async def test_an_old_checkpoint_with_bare_names_and_stored_masks(gpt2):
+    masks = {"h.0.attn.bias": torch.ones(1, 1, 8, 8), "h.1.attn.masked_bias": torch.tensor(-1e4)}
+    edit_tensors(
+        gpt2, lambda all: {n.removeprefix("transformer."): t for n, t in all.items()} | masks
+    )
+    async with open_core(gpt2, **EXACT) as core:
+        assert error(make("gpt2"), await core.generate(DOCUMENT)) < 0.001
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "tensor"),
+    [
+        ("gpt2", "transformer.h.1.attn.c_attn.bias", None),
+        ("gpt2", "transformer.ln_f.weight", torch.ones(65)),
+        ("gpt2", "transformer.h.0.mlp.c_fc.weight", torch.ones(256, 64)),
+        ("gpt2", "transformer.h.2.ln_1.weight", torch.ones(64)),
+        ("qwen2_moe", "model.layers.1.mlp.experts.2.up_proj.weight", None),
+    ],
+)
+def test_a_missing_misshapen_or_unexpected_tensor(tmp_path, family, name, tensor):
+    edit_tensors(save(make(family), tmp_path), lambda tensors: tensors | {name: tensor})
+    assert name in refusal(tmp_path)
+
+
+def test_a_model_too_large_is_refused_before_its_weights_are_read(gpt2):
+    (gpt2 / "model.safetensors").unlink()
+    assert "needs at least" in refusal(
+        gpt2, hf_overrides={"n_embd": 4096, "n_layer": 1000, "n_head": 32, "n_inner": 65536}
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "reason"),
+    [
+        ("bloom", {}, "attention interface"),
+        ("mamba", {}, "state outside"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers keep state"),
+        ("gpt_oss", {"num_local_experts": 4, "head_dim": 16}, "sinks"),
+        ("bert", {}, "bidirectional"),
+        ("bart", {}, "encoder-decoder"),
+        ("olmo2", {"head_dim": 272}, "head size is 272"),
+        (
+            "llama4_text",
+            {"attention_chunk_size": 32, "intermediate_size_mlp": 96},
+            "neither causal",
+        ),
+        ("llava", {}, "multimodal"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_work_this_way_is_refused_with_the_reason(tmp_path, family, changes, reason):
+    AutoConfig.for_model(family, **COMMON | changes).save_pretrained(tmp_path)
+    assert reason in refusal(tmp_path, load_format="dummy")
+
+
+REMOTE = """
+import pathlib, torch
+from transformers import GPT2Config, GPT2LMHeadModel
+pathlib.Path({mark!r}).touch()
+
+class Config(GPT2Config):
+    model_type = "homemade"
+
+class Model(GPT2LMHeadModel):
+    config_class = Config
+
+    def __init__(self, config):
+        super().__init__(config)
+        {change}
+"""
+
+
+def with_own_code(folder, change="pass"):
+    (folder / "homemade.py").write_text(REMOTE.format(mark=str(folder / "ran"), change=change))
+    classes = {"AutoConfig": "homemade.Config", "AutoModelForCausalLM": "homemade.Model"}
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"model_type": "homemade", "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.fixture
+def modules_folder(tmp_path, monkeypatch):
+    """transformers copies a model's code to a folder of its own, and imports it from there."""
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code")
+    )
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+
+
+@pytest.mark.usefixtures("modules_folder")
+def test_a_models_own_code_runs_only_if_trusted_and_enters_the_key(gpt2):
+    assert "trust_remote_code" in refusal(with_own_code(gpt2))
+    assert not (gpt2 / "ran").exists()
+    first = opened(gpt2, trust_remote_code=True).steward.root
+    assert (gpt2 / "ran").exists()
+    assert opened(with_own_code(gpt2, "1"), trust_remote_code=True).steward.root != first
+
+
+@pytest.mark.usefixtures("modules_folder")
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (
+            "self.transformer.drop.forward = lambda x: x + x.cumsum(1)",
+            "away from that of its own attention",
+        ),
+        (
+            "self.transformer.h[1].attn.register_forward_pre_hook(lambda _, a, k: (a, k | "
+            "{'attention_mask': torch.ones(1, 1, 1, 1)}), with_kwargs=True)",
+            "a bias or a mask of its own",
+        ),
+    ],
+    ids=["state", "bias"],
+)
+def test_the_trial_run_catches_what_no_config_tells(gpt2, change, reason):
+    assert reason in refusal(with_own_code(gpt2, change), trust_remote_code=True)
+
+
+def test_the_key_covers_weights_config_and_implementation(gpt2, tiny):
+    roots = [opened(gpt2).steward.root, opened(gpt2).steward.root]
+    roots.append(opened(gpt2, hf_overrides={"layer_norm_epsilon": 0.1}).steward.root)
+    edit_tensors(gpt2, lambda tensors: tensors | {"transformer.h.0.ln_1.bias": torch.ones(64)})
+    roots.append(opened(gpt2).steward.root)
+    roots += [opened(tiny, model_impl=impl).steward.root for impl in ("native", "transformers")]
+    assert roots[0] == roots[1] and len(set(roots)) == 5
+
+
+async def test_a_rope_that_varies_with_length_does_not_follow_the_batch(tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0] * 8}
+    rope |= {"long_factor": [4.0] * 8, "original_max_position_embeddings": 32}
+    model = make("phi3", rope_parameters=rope, original_max_position_embeddings=32)
+    folder, short = save(model, tmp_path), prompt(9, seed=1)
+    async with open_core(folder, **FORCED) as core:
+        alone = await core.generate(short)
+        long, beside = await asyncio.gather(core.generate(DOCUMENT), core.generate(short))
+        long_root = core.ready.result().root
+    assert beside.logprobs == pytest.approx(alone.logprobs, abs=1e-4)
+    assert error(model, long) < 0.001
+    async with open_core(folder, max_model_len=32, **FORCED) as core:
+        assert error(model, await core.generate(short), short) < 0.001
+        assert core.ready.result().root != long_root
+
+
+@pytest.mark.parametrize(
+    ("setting", "bound"),
+    [
+        ({}, 0.1),
+        ({"quantization": "int8"}, 0.3),
+        ({"kv_cache_dtype": "int8", "kernels": "reference"}, 0.3),
+    ],
+    ids=str,
+)
+async def test_narrow_weights_and_kv(gpt2, setting, bound):
+    async with open_core(gpt2, dtype="bfloat16", **setting) as core:
+        assert 0 < error(make("gpt2"), await core.generate(DOCUMENT)) < bound
+
+
+async def test_prompt_embeddings(gpt2):
+    model = make("gpt2")
+    rows = model.transformer.wte.weight[DOCUMENT].detach().numpy().tobytes()
+    media = [m.Media("embeddings", b"digest", [(0, len(DOCUMENT))], rows)]
+    async with open_core(gpt2, **EXACT) as core:
+        assert error(model, await core.generate([0] * len(DOCUMENT), media=media)) < 0.001
+
+
+@pytest.mark.parametrize("kind", [AutoModel, AutoModelForSequenceClassification])
+async def test_embedding_and_scoring(tmp_path, kind):
+    model = make("gpt2", kind)
+    with torch.no_grad():
+        output = model(torch.tensor([DOCUMENT]))[0][0]
+    async with open_core(save(model, tmp_path), **EXACT) as core:
+        answer = await core.generate(DOCUMENT, 1, pooled=True)
+    expected = output[-1] if kind is AutoModel else output
+    assert answer.outputs[0].extra.pooled == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+async def test_an_adapter_and_then_new_weights(tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    folder = save(make("gpt_neox"), tmp_path / "model")
+    options = LoraConfig(target_modules=["query_key_value", "dense"], init_lora_weights=False)
+    adapted = get_peft_model(make("gpt_neox"), options).eval()
+    adapted.save_pretrained(tmp_path / "adapter")
+    other = make("gpt_neox", initializer_range=0.1)
+    async with open_core(folder, **EXACT) as core:
+        order = m.LoadAdapter(m.Adapter(1, str(tmp_path / "adapter")))
+        (adapter,) = (await core.ask(lambda n: m.Command(n, order))).holdings.adapters.values()
+        assert error(adapted, await core.generate(DOCUMENT, adapter=adapter)) < 0.001
+        update = m.LoadWeights(str(save(other, tmp_path / "other")))
+        assert not (await core.ask(lambda n: m.Command(n, update))).error
+        assert error(other, await core.generate(DOCUMENT)) < 0.001
+
+
+@pytest.mark.full
+def test_real_gpt2_through_the_server():
+    folder = locate("openai-community/gpt2", weights=True)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    text = "The lighthouse keeper climbed the stairs every evening, and looked out to sea. " * 3
+    tokens = tokenizer.encode(text)
+    expected = model.generate(torch.tensor([tokens]), max_new_tokens=16, do_sample=False)
+    reply = expected[0, len(tokens) :].tolist()
+    with serve(folder) as server, client(server) as api:
+        request = {"model": "m", "prompt": text, "temperature": 0, "logprobs": 0}
+        cold, warm = (api.completions.create(**request) for _ in range(2))
+    assert cold.choices[0].text == warm.choices[0].text == tokenizer.decode(reply)
+    logprobs = expected_logprobs(model, tokens, reply).tolist()
+    assert cold.choices[0].logprobs.token_logprobs == pytest.approx(logprobs, abs=0.05)
+    assert warm.usage.prompt_tokens_details.cached_tokens == (len(tokens) - 1) // 16 * 16
