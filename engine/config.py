@@ -42,7 +42,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         str | None, about("model", "the format of tool calls (default: from the chat template)")
     ] = None
     trust_remote_code: Annotated[
-        bool, about("model", "let the tokenizer run code from the model's folder")
+        bool, about("model", "let the tokenizer and the model run code from its folder")
     ] = False
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],

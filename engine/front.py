@@ -35,6 +35,7 @@ from engine.text.intake import Intake
 from engine.text.job import Job
 from engine.text.prompts import Prompt, as_finished
 from engine.text.reply import Reply
+from engine.vision.sight import Sight
 
 log = logging.getLogger("kvtier")
 
@@ -53,6 +54,7 @@ class Front:
         self.config = config
         self.core = core
         self.codec = text.codec
+        self.sight = text.sight
         self.latencies = actor.latencies
         self.intake = Intake(text.codec, text.template, text.defaults, core, config.page_size)
         ends = sorted(self.intake.end_tokens)
@@ -83,6 +85,7 @@ class Front:
 
     async def prepare(self, prompt: Prompt, params: SamplingParams, pooled: bool = False) -> Job:
         """Tokenize, check and compile a request, off the event loop. Raises InvalidRequest."""
+        prompt = await self.sight.fetch(prompt)
         lease = None if params.adapter is None else self.adapters.lease(params.adapter)
         job = await asyncio.to_thread(self.intake.prepare, prompt, params, lease, pooled)
         spec = job.chat.structured if job.chat else job.params.structured_outputs
@@ -231,13 +234,17 @@ class _Text(NamedTuple):
     codec: Codec
     template: ChatTemplate | None
     defaults: Defaults
+    sight: Sight
 
 
 def _load_text(config: EngineConfig, folder: Path) -> _Text:
     defaults = read_defaults(folder)
     source = locate(config.tokenizer, weights=False) if config.tokenizer else folder
     if config.load_format == "dummy" and not config.tokenizer and not has_tokenizer(source):
-        return _Text(NoCodec(), None, defaults)
+        return _Text(NoCodec(), None, defaults, Sight(config, folder, NoCodec()))
     codec = Codec(source, config.trust_remote_code)
-    template = ChatTemplate(codec.tokenizer, config.chat_template, config.tool_call_parser)
-    return _Text(codec, template, defaults)
+    sight = Sight(config, folder, codec)
+    template = ChatTemplate(
+        codec.tokenizer, config.chat_template, config.tool_call_parser, sight.reader
+    )
+    return _Text(codec, template, defaults, sight)

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from engine import Chat, InvalidRequest, SamplingParams
 from engine.front import Front
-from engine.text.prompts import tokenize
+from engine.text.prompts import Prompt, tokenize
 from server.openai.exchange import adapter_for
 from server.wire import json_response, read_body
 
@@ -48,17 +48,18 @@ class Tokens:
     async def tokenize(self, request: web.Request) -> web.Response:
         body = await read_body(request, TokenizeRequest)
         adapter_for(self._front, body.model, self._model)
-        return json_response(await asyncio.to_thread(self._tokenized, body))
+        prompt = await self._front.sight.fetch(body.text_or_chat())
+        return json_response(await asyncio.to_thread(self._tokenized, body, prompt))
 
     async def detokenize(self, request: web.Request) -> web.Response:
         body = await read_body(request, DetokenizeRequest)
         adapter_for(self._front, body.model, self._model)
         return json_response({"prompt": await asyncio.to_thread(self._decoded, body.tokens)})
 
-    def _tokenized(self, body: TokenizeRequest) -> dict[str, object]:
+    def _tokenized(self, body: TokenizeRequest, prompt: Prompt) -> dict[str, object]:
         front = self._front
         params = SamplingParams(add_special_tokens=body.add_special_tokens is not False)
-        tokens, _ = tokenize(body.text_or_chat(), params, front.codec, front.intake.template)
+        tokens, _ = tokenize(prompt, params, front.codec, front.intake.template)
         reply = {"count": len(tokens), "max_model_len": front.core.max_model_len, "tokens": tokens}
         if body.return_token_strs:
             reply["token_strs"] = tokens and front.codec.tokenizer.convert_ids_to_tokens(tokens)

@@ -9,7 +9,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from engine.front import Front
-from engine.text.prompts import tokenize
+from engine.text.prompts import Prompt, tokenize
 from server.openai.exchange import adapter_for
 from server.openai.requests import MAX_CHOICES, ChatRequest
 from server.openai.routes import OpenAI
@@ -65,7 +65,8 @@ class Tgi:
     async def chat_tokenize(self, request: web.Request) -> web.Response:
         body = convert_body(await read_json(request), ChatRequest)
         adapter_for(self._front, body.model, self._model)
-        return json_response(await asyncio.to_thread(self._templated, body))
+        prompt = await self._front.sight.fetch(*body.prompts())
+        return json_response(await asyncio.to_thread(self._templated, body, prompt))
 
     async def ping(self, request: web.Request) -> web.Response:
         if self._front.healthy:
@@ -97,8 +98,8 @@ class Tgi:
         settings = body.settings(full_text)
         return await Exchange.prepare(self._front, self._model, body.inputs, settings, stream)
 
-    def _templated(self, body: ChatRequest) -> dict[str, object]:
-        codec, (prompt,) = self._front.codec, body.prompts()
+    def _templated(self, body: ChatRequest, prompt: Prompt) -> dict[str, object]:
+        codec = self._front.codec
         _, chat = tokenize(prompt, body.params(), codec, self._front.intake.template)
         assert chat
         return {"tokenize_response": chat_spans(codec, chat), "templated_text": chat.text}

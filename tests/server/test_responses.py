@@ -292,7 +292,7 @@ REFUSED = [
     ({"input": None}, "input"),
     ({"input": []}, "input"),
     ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].type"),
-    ({"input": user_says({"type": "input_image"})}, "input[0].content[0].type"),
+    ({"input": user_says({"type": "input_file"})}, "input[0].content[0].type"),
     ({"input": [{"type": "reasoning", "encrypted_content": "x"}]}, "input[0].encrypted_content"),
     ({"input": [CALL | {"arguments": '{"city'}]}, "input[0].arguments"),
     ({"input": [RESULT]}, "input[0].call_id"),
