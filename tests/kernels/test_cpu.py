@@ -85,27 +85,48 @@ def test_deferred_launches_run_in_order_and_reuse_buffers():
     assert len(addresses) == 2
 
 
+on_x86 = pytest.mark.skipif(os.uname().machine != "x86_64", reason="builds for other x86 CPUs")
+AVX512 = "+avx512f,+avx512bw,+avx512vnni,+avx2,+fma,+f16c"
 BUILD = """
-import torch
-from engine_kernels.cpu import linear
+from torch import bfloat16, float32, int8, int16, int32, uint8
+from engine_kernels.cpu import linear, quantized
 from engine_kernels.cpu.compiler import compile_kernel
-operands = (torch.float32, int, torch.bfloat16, torch.float32, int, int, torch.int32, *[int] * 5)
-library = compile_kernel(linear.linear, operands)._library
-print(library.get_asm_str())
+shapes = float32, int, int, int32, int, int, int, int, int
+print(compile_kernel({})._library.get_asm_str())
+"""
+FLOATS = "linear.linear, (float32, int, bfloat16, *shapes)"
+INTEGERS = "quantized.linear, (int16, int, int8, *shapes, float32, int, float32, uint8, int, int)"
+MULTIPLY = """
+import torch
+from engine_kernels.cpu import CpuOps
+from tests.support.weights import some_quantized
+torch.manual_seed(0)
+ops, x = CpuOps(torch.device("cpu"), torch.bfloat16), torch.randn(15, 160)
+print(ops.linear(x, ops.pack(some_quantized("int4", 70, 160, 64, zeros=True))).tolist())
 """
 
 
+def run_as(folder, code, cpu=None, features=None):
+    root = Path(__file__).parents[2]
+    env = {"PYTHONPATH": f"{root}:{root / 'kernels'}"}
+    if cpu:
+        env |= {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
+        env |= {"NUMBA_CACHE_DIR": str(folder)}
+    return subprocess.check_output([sys.executable, "-c", code], env=os.environ | env, text=True)
+
+
 @pytest.mark.full
-@pytest.mark.skipif(os.uname().machine != "x86_64", reason="builds for another x86 processor")
-def test_the_product_uses_whole_avx512_registers_where_there_are_some(tmp_path):
-    env = {"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": "+avx512f,+avx2,+fma,+f16c"}
-    env |= {
-        "NUMBA_CACHE_DIR": str(tmp_path),
-        "PYTHONPATH": str(Path(__file__).parents[2] / "kernels"),
-    }
-    assembly = subprocess.check_output(
-        [sys.executable, "-c", BUILD], env=os.environ | env, text=True
-    )
-    products = [line for line in assembly.splitlines() if "vfmadd" in line]
+@on_x86
+@pytest.mark.parametrize(("kernel", "instruction"), [(FLOATS, "vfmadd"), (INTEGERS, "vpdpwssd")])
+def test_products_use_whole_avx512_registers_where_there_are_some(tmp_path, kernel, instruction):
+    assembly = run_as(tmp_path, BUILD.format(kernel), "cascadelake", AVX512)
+    products = [line for line in assembly.splitlines() if instruction in line]
     assert len(products) >= 24
     assert all("zmm" in line for line in products)
+
+
+@pytest.mark.full
+@on_x86
+def test_the_portable_integer_product_has_the_same_bits(tmp_path):
+    portable = run_as(tmp_path, MULTIPLY, "x86-64", "+avx,+fma,+f16c,-avx2")
+    assert portable == run_as(tmp_path, MULTIPLY)

@@ -1,16 +1,18 @@
 """Rounding float weights, choosing a format for each, and cutting the results."""
 
+import hashlib
 import json
+import random
 
 import pytest
 import torch
 
 from engine.errors import EngineError
-from engine.models.quantization import Quantizer
+from engine.models.quantization import Quantizer, rounding
 from engine_kernels.weights import take_columns, widen
 from tests.support.weights import some_quantized
 
-ERRORS = {"int8": 0.008, "int4": 0.085, "fp8": 0.028, "fp8-block": 0.028}
+ERRORS = {"int8": 0.008, "int8-group": 0.0065, "int4": 0.085, "fp8": 0.028, "fp8-block": 0.028}
 
 
 def shrink(setting, weight, module="model.layers.0.mlp.up_proj"):
@@ -65,9 +67,28 @@ def test_a_weight_that_is_no_number_is_refused(setting, bad):
         shrink(setting, weight)
 
 
-def test_tables_keep_eight_integer_bits():
+CODES = {
+    "int8": "19750b67",
+    "int8-group": "f5cb88bb",
+    "int4": "2b3203f5",
+    "fp8": "39096e89",
+    "fp8-block": "96c66602",
+}
+
+
+@pytest.mark.parametrize("setting", CODES)
+def test_a_version_of_the_rounding_always_gives_the_same_codes(setting):
+    """Pages on disk are keyed by the version. If this fails, raise it and renew the digests."""
+    draw = random.Random(0).random
+    weight = torch.tensor([[draw() - draw() for _ in range(208)] for _ in range(40)])
+    found = widen(shrink(setting, weight)).numpy().tobytes()
+    assert (rounding.VERSION, hashlib.sha256(found).hexdigest()[:8]) == (1, CODES[setting])
+
+
+def test_tables_keep_eight_integer_bits_in_groups():
     for module in ("model.embed_tokens", "lm_head"):
-        assert shrink("int4", torch.randn(4, 64), module).format == "int8"
+        table = shrink("int4", torch.randn(4, 128), module)
+        assert (table.format, table.group) == ("int8", 64)
 
 
 def test_the_first_pattern_that_matches_decides(tmp_path):
@@ -94,7 +115,7 @@ def test_the_identity_follows_the_content_and_not_the_path(tmp_path):
     assert identity(mixing(tmp_path, {"default": "int4"})) == identity("int4")
     one = mixing(tmp_path, {"modules": {"a*": "int8", "*b": "fp8"}}, "one.json")
     other = mixing(tmp_path, {"modules": {"*b": "fp8", "a*": "int8"}}, "other.json")
-    assert len(set(map(identity, [None, one, other, *ERRORS]))) == 7
+    assert len(set(map(identity, [None, one, other, *ERRORS]))) == 3 + len(ERRORS)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +134,7 @@ def test_a_bad_mixing_file_is_refused(tmp_path, content, cause):
 
 
 def test_an_unknown_format_is_refused():
-    with pytest.raises(EngineError, match="'awq' is not a file, nor one of int8, int4"):
+    with pytest.raises(EngineError, match="'awq' is not a file, nor one of int8, "):
         Quantizer(None, None, "awq")
 
 

@@ -52,8 +52,9 @@ class Plan:
                 if pattern in self._unused:
                     self._unused.remove(pattern)
                 return name
-        # An error in a table goes straight into the logits.
-        return "int8" if self._default != "none" and module.endswith(_TABLES) else self._default
+        if self._default != "none" and module.endswith(_TABLES):
+            return "int8-group"  # their rows have outliers, and errors go straight into the logits
+        return self._default
 
     def finish(self) -> None:
         if self._unused:
