@@ -107,6 +107,15 @@ def test_a_pattern_that_decides_nothing_is_refused(tmp_path):
         quantizer.finish()
 
 
+def test_a_pattern_may_decide_a_module_of_another_device(tmp_path):
+    setting = mixing(tmp_path, {"modules": {"*.1.*": "int8"}})
+    here, there = Quantizer(None, None, setting), Quantizer(None, None, setting)
+    there.shrink("layers.1.up", torch.randn(4, 64))
+    with pytest.raises(EngineError, match="no module"):
+        here.finish()
+    here.finish(there.modules)
+
+
 def test_the_identity_follows_the_content_and_not_the_path(tmp_path):
     def identity(setting):
         return Quantizer(None, None, setting).identity

@@ -13,6 +13,7 @@ def some_quantized(format, outputs, inputs, group=0, zeros=False, order=False):
     if format == "fp8":
         codes = codes.masked_fill(codes & 127 == 127, 0).view(torch.float8_e4m3fn)
     scales = (0.5 + torch.rand(outputs, groups)) / half * inputs**-0.5
+    scales[::3] *= -1
     return Quantized(
         format,
         codes,

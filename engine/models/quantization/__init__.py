@@ -1,5 +1,7 @@
 """Reading weights that were published quantized, and quantizing others as they are read."""
 
+from collections.abc import Iterable
+
 from torch import Tensor
 
 from engine.errors import EngineError
@@ -27,6 +29,8 @@ class Quantizer:
         self._published = _published(published, setting) if published else None
         self._plan = Plan.of(setting) if setting and not published else None
         self._stored: list[str] = []
+        self.modules: list[str] = []
+        """Those that a plan has been asked about."""
 
     @property
     def identity(self) -> str:
@@ -43,6 +47,7 @@ class Quantizer:
 
     def shrink(self, module: str, weight: Tensor) -> Weight:
         """Quantize a weight of `module`, if that was asked for."""
+        self.modules.append(module)
         name = self._plan.choose(module) if self._plan else "none"
         if name == "none":
             return weight
@@ -51,9 +56,14 @@ class Quantizer:
             raise EngineError(f"{module} has weights that are too large for {name}, or not numbers")
         return quantized
 
-    def finish(self) -> None:
-        """Call this when the model has taken its tensors, and before the checkpoint finishes."""
+    def finish(self, elsewhere: Iterable[str] = ()) -> None:
+        """Call this when the model has taken its tensors, and before the checkpoint finishes.
+
+        `elsewhere` are the `modules` of the devices that have the rest of the model.
+        """
         if self._plan:
+            for module in elsewhere:
+                self._plan.choose(module)
             self._plan.finish()
         if self._published:
             self._published.finish(self._checkpoint, self._stored)
