@@ -3,6 +3,7 @@
 import itertools
 import re
 import sys
+import threading
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
@@ -17,6 +18,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
 _BYTE_OF |= {chr(0x100 + i): b for i, b in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_IMPORTING = threading.Lock()  # a thread that waits for transformers' import gets an empty module
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -27,7 +29,8 @@ class Codec:
     """A model's tokenizer. Safe to use from several threads."""
 
     def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
-        from transformers import AutoTokenizer
+        with _IMPORTING:
+            from transformers import AutoTokenizer
 
         if not has_tokenizer(folder):
             raise EngineError(f"{folder} has no tokenizer: name one with the tokenizer setting")
