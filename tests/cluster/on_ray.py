@@ -9,6 +9,7 @@ import ctypes
 import functools
 import json
 import os
+import signal
 import socket
 import sys
 from pathlib import Path
@@ -86,16 +87,12 @@ def two_nodes(model):
 
 
 def shared_group(model):
-    assert "no Ray cluster" in failure(model)
     start_node(1, head=True)
     second = start_node(1)
-    assert "no room for dp 3: 3 x 1 CPU (2 of 2 free)" in failure(model, dp=3)
     group = RAY | {"dp": 2, "prefill_replicas": 1, "replica_group": "ours"}
     with serve(model, **group) as first, serve(model, **group) as other:
         assert len(cores_under(os.getpid())) == 2
-        assert "another page_size: 16" in failure(model, page_size=32, **group)
         assert "replica_group" in refusal(other, "/admin/sleep")
-        assert "no room for replica 2" in refusal(first, "/admin/replicas/add")
 
         cold = Stream(first, prompt(500), 500).finish()
         assert (cold.cached, generated(other)) == ({}, [500, 1])
@@ -116,6 +113,17 @@ def shared_group(model):
         assert len(cores_under(os.getpid())) == 2
     until(lambda: not cores_under(os.getpid()), 5)
     return {"prompt": prompt(500), "tokens": cold.tokens, "logprobs": cold.logprobs}
+
+
+def refusals(model):
+    causes = [failure(model)]
+    start_node(1, head=True)
+    causes.append(failure(model, dp=3))
+    with serve(model, replica_group="ours", **RAY) as server:
+        causes.append(failure(model, replica_group="ours", page_size=32))
+        causes.append(refusal(server, "/admin/replicas/add"))
+        assert len(Stream(server, prompt(20)).finish().tokens) == 8
+    return causes
 
 
 def further_rank(model):
@@ -148,6 +156,7 @@ def main(scenario, model, home):
     os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))  # compiled kernels
     os.environ |= {"HOME": home, "RAY_ADDRESS": ADDRESS, "RAY_USAGE_STATS_ENABLED": "0"}
     os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_TMPDIR": home, "TMPDIR": home}
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     ctypes.CDLL(None).prctl(_ADOPT_ORPHANS, 1)
     try:
         Path(home, "result.json").write_text(json.dumps(globals()[scenario](model)))

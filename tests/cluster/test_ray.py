@@ -51,5 +51,14 @@ def test_a_server_on_ray_is_right_through_all_that_befalls_it(tiny, play, scenar
 
 
 @pytest.mark.full
+def test_what_cannot_be_done_is_refused_with_its_cause(play):
+    no_cluster, too_many, misfit, one_more = play("refusals")
+    assert "no Ray cluster (127.0.0.1:6379: " in no_cluster
+    assert "no room for dp 3: 3 x 1 CPU (1 of 1 free)" in too_many
+    assert "another page_size: 16" in misfit
+    assert "no room for replica 1" in one_more
+
+
+@pytest.mark.full
 def test_a_further_rank_runs_in_its_replicas_placement_group(play):
     assert "max_model_len 5000" in play("further_rank")

@@ -130,3 +130,22 @@ async def test_the_models_name_and_output_stay_text_and_a_failure_is_shown(page)
     for selector in ("#model", ".user", ".assistant .text", ".assistant .error"):
         found = await shown(page, selector, "bold")
         assert await found.text_content() == MARKUP
+
+
+@pytest.mark.full
+async def test_each_replica_has_a_row_if_there_are_any(page, server):
+    await enter(page, "#key", "none")
+    await shown(page, "#status", "running")
+    assert await page.is_hidden("#replicas")
+    stats = server.stats()
+    common = {"machine": "here", "role": "both", "core_restarts": 2}
+    replicas = [
+        common | {"replica": 0, "state": "serving", "stats": stats | {"generated_tokens": 77}},
+        common | {"replica": 1, "state": "restarting", "stats": None},
+    ]
+    await page.route("**/stats", lambda route: route.fulfill(json=stats | {"replicas": replicas}))
+    await shown(page, "#replicas tr", "^0herebothserving.*772$")
+    await shown(page, "#replicas tr", r"^1herebothrestarting\u2013{6}2$")
+    await page.screenshot(path="/tmp/team/cluster-ui.png")
+    await page.set_viewport_size({"width": 340, "height": 700})
+    assert await page.evaluate("() => document.documentElement.scrollWidth") == 340
