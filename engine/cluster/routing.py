@@ -81,8 +81,11 @@ class Router:
         if len(self._recent) > _GENERATION:
             self._recent, self._older = {}, self._recent
         recent, older, bit = self._recent, self._older, 1 << replica
-        for mark in marks:
-            recent[mark] = (recent.get(mark) or older.get(mark, 0)) | bit
+        for depth, mark in enumerate(marks):
+            if not (bits := recent.get(mark) or older.get(mark)):  # nor is any that follows it
+                recent.update(dict.fromkeys(marks[depth:], bit))
+                return
+            recent[mark] = bits | bit
 
     def _holders(self, marks: list[int]) -> list[tuple[int, int]]:
         """Lengths of prefix, longest first, each with the replicas that have that and no more."""

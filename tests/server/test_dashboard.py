@@ -146,6 +146,5 @@ async def test_each_replica_has_a_row_if_there_are_any(page, server):
     await page.route("**/stats", lambda route: route.fulfill(json=stats | {"replicas": replicas}))
     await shown(page, "#replicas tr", "^0herebothserving.*772$")
     await shown(page, "#replicas tr", r"^1herebothrestarting\u2013{6}2$")
-    await page.screenshot(path="/tmp/team/cluster-ui.png")
     await page.set_viewport_size({"width": 340, "height": 700})
     assert await page.evaluate("() => document.documentElement.scrollWidth") == 340
