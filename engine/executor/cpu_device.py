@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import mmap
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -28,9 +28,19 @@ class CpuDevice(Device):
         """`sharers` replicas divide the machine's memory."""
         self.ops = ops
         self._sharers = sharers
-        self.description = f"{torch.get_num_threads()} CPU threads"
+        self._threads = torch.get_num_threads()
+        self.description = f"{self._threads} CPU threads"
         if isinstance(ops, CpuOps):
             torch.set_num_threads(1)  # torch's idle threads spin, and would displace the kernels'
+
+    @contextlib.contextmanager
+    def all_threads(self) -> Iterator[None]:
+        before = torch.get_num_threads()
+        torch.set_num_threads(self._threads)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
 
     def stream(self, name: str) -> Stream:
         thread = ThreadPoolExecutor(1, f"kvtier-{name}")

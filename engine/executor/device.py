@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 from torch import Tensor
 from torch.profiler import record_function
@@ -28,6 +28,10 @@ class Device(ABC):
     def span(self, name: str) -> AbstractContextManager[object]:
         """Names a block's work in a profile."""
         return record_function(name)
+
+    def all_threads(self) -> AbstractContextManager[object]:
+        """For a block of heavy work in plain torch, between kernels."""
+        return nullcontext()
 
     @abstractmethod
     def stream(self, name: str) -> Stream:

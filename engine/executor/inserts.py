@@ -52,17 +52,20 @@ class Inserts:
                 [np.arange(s, s + n, dtype=np.int32) for s, n in media.spans]
             )
             first, last = positions.searchsorted([chunk.start, end]).tolist()
-            embeddings = self._embed(media, chunk)
-            if embeddings.shape != (len(positions), self._hidden_size):
-                raise ValueError(f"{tuple(embeddings.shape)} values for {len(positions)} tokens")
-            values = embeddings[first:last].to(ops.device, ops.activation_dtype)
+            if first == last:  # the chunk lies between two of its spans
+                continue
+            embeddings = self._embed(media, chunk, first, last)
+            if embeddings.shape != (last - first, self._hidden_size):
+                raise ValueError(f"{tuple(embeddings.shape)} values for {last - first} tokens")
+            values = embeddings.to(ops.device, ops.activation_dtype)
             found.append((positions[first:last] + (first_row - chunk.start), values))
         return found
 
-    def _embed(self, media: Media, chunk: Chunk) -> Tensor:
+    def _embed(self, media: Media, chunk: Chunk, first: int, last: int) -> Tensor:
         if media.kind == "image" and self.tower:
-            return self.tower.embed(media)
+            with self._device.all_threads():
+                return self.tower.embed(media, first, last, chunk.recipe)
         if media.kind == "adapter" and chunk.recipe.adapter:
-            return self._bank.prompt_of(chunk.recipe.adapter)
+            return self._bank.prompt_of(chunk.recipe.adapter)[first:last]
         values = torch.frombuffer(bytearray(media.data), dtype=torch.float32)
-        return values.view(-1, self._hidden_size)
+        return values.view(-1, self._hidden_size)[first:last]

@@ -156,7 +156,13 @@ def _start_runner(
         runner.warm_up(min(tokens, limits.max_tokens))
         return runner
 
-    room = device.room_for_pages(lambda: start(1, limits.max_tokens))
+    def rehearse() -> Runner:
+        runner = start(1, limits.max_tokens)
+        if opened.tower:
+            compute(opened.tower.rehearse).result()
+        return runner
+
+    room = device.room_for_pages(rehearse)
     page_bytes = model.layout(limits.page_size).page_bytes
     if config.device_cache_tokens:
         page_count = -(-config.device_cache_tokens // limits.page_size)

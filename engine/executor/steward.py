@@ -42,6 +42,7 @@ class Steward:
         self._asleep = False
         self.place = 0, 1
         """Its index among the receivers of a broadcast, and their number."""
+        self._rebase_tower()
 
     @property
     def weights(self) -> str:
@@ -119,8 +120,11 @@ class Steward:
             if self._weights.digest != before or self._sources is not None:
                 needed = self._weights.files
                 self._sources = [path for path in self._sources or () if path in needed]
-            if self._inserts.tower:
-                self._inserts.tower.forget()
+            self._rebase_tower()
+
+    def _rebase_tower(self) -> None:
+        if self._inserts.tower:
+            self._inserts.tower.rebase(self.root)
 
     def _sleep(self) -> None:
         for tensor in self._weights.tensors:
