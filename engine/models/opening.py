@@ -17,6 +17,7 @@ from engine.models.families import NotNative, describe
 from engine.models.loader import Loader
 from engine.models.model import Model
 from engine.models.quantization import Quantizer
+from engine.models.shard import WHOLE, Shard
 from engine.vision.families import Names, family_of
 from engine_kernels.ops import Ops
 
@@ -41,46 +42,48 @@ class Opened(NamedTuple):
     tower: Tower | None = None
 
 
-def open_model(settings: EngineConfig, config: ModelConfig, ops: Ops, room: int) -> Opened:
+def open_model(
+    settings: EngineConfig, config: ModelConfig, ops: Ops, room: int, shard: Shard = WHOLE
+) -> Opened:
     """`room` is the device's free memory."""
-    if settings.model_impl == "transformers":
-        return _open_foreign(settings, config, ops, room, "model_impl is transformers")
-    family = family_of(config)
-    fields = family.text_fields(config) if family else config.fields
-    try:
-        shape, context = describe(config, fields, settings.max_model_len)
-    except NotNative as reason:
-        if settings.model_impl == "native":
-            raise
-        return _open_foreign(settings, config, ops, room, str(reason))
-    return _open_native(settings, config, ops, room, shape, _length(settings, context))
+    reason = "model_impl is transformers"
+    if settings.model_impl != "transformers":
+        try:
+            return _open_native(settings, config, ops, room, shard)
+        except NotNative as error:
+            if settings.model_impl == "native":
+                raise
+            reason = str(error)
+    if shard.devices > 1:
+        raise EngineError(f"{reason}, and transformers' code needs a tp and a pp of 1")
+    return _open_foreign(settings, config, ops, room, reason)
 
 
 def _open_native(
-    settings: EngineConfig,
-    config: ModelConfig,
-    ops: Ops,
-    room: int,
-    shape: Architecture,
-    length: int,
+    settings: EngineConfig, config: ModelConfig, ops: Ops, room: int, shard: Shard
 ) -> Opened:
     family, encoder, tower = family_of(config), None, None
+    fields = family.text_fields(config) if family else config.fields
+    shape, context = describe(config, fields, settings.max_model_len)
+    length = _length(settings, context)
     if family and family.sees and not settings.language_model_only:
+        if shard.devices > 1:
+            raise EngineError("a vision tower needs a tp and a pp of 1: set language_model_only")
         from engine.vision.encoders import encoder_of  # which imports transformers
         from engine.vision.tower import CachedTower
 
         encoder = encoder_of(config, ops)
         tower = CachedTower(encoder, settings, shape.hidden_size, length)
     _check_room(settings, config, ops, shape.parameters, room - (encoder.size if encoder else 0))
-    loader = Loader(ops, _checkpoint(settings, config, ops), _quantizers(settings, config))
-    names = family.names_in(loader.checkpoint) if family else Names(shape.prefix, ())
+    loader = Loader(ops, _checkpoint(settings, config, ops), _quantizers(settings, config), shard)
+    names = family.names_in(loader.checkpoint.files) if family else Names(shape.prefix, ())
     shape = msgspec.structs.replace(shape, prefix=names.decoder)
     model = _decoder(settings, config, shape, loader, length, names.head)
     if encoder:
         encoder.load(loader, names.tower)
     else:
         loader.checkpoint.skip(*names.tower)
-    loader.source.quantizer.finish()
+    loader.finish()
     summary = f"native {config.fields['model_type']}"
     summary += " without its vision tower" if family and not tower else ""
     return Opened(model, loader, length, summary, tower)
@@ -103,7 +106,7 @@ def _open_foreign(
         model = Foreign(blueprint, loader, length, settings.max_loras)
     except Unfit as error:
         raise EngineError(f"{reason}, and {name} cannot run on paged attention: {error}") from error
-    loader.source.quantizer.finish()
+    loader.finish()
     return Opened(model, loader, length, f"{name}, since {reason}")
 
 

@@ -110,6 +110,8 @@ class Intake:
             raise InvalidRequest(f"this model can only {model.task}, not generate", "model")
         if params.return_routed_experts and not model.has_experts:
             raise InvalidRequest("this model has no experts", "return_routed_experts")
+        if params.return_routed_experts and model.pipelined:
+            raise InvalidRequest("return_routed_experts needs a pp of 1", "return_routed_experts")
 
     def _settle(self, params: SamplingParams) -> SamplingParams:
         for name in ("stop", "cache_salt"):

@@ -95,7 +95,7 @@ def test_real_smolvlm_before_and_after_a_restart(tmp_path):
             [{"role": "user", "content": content}], add_generation_prompt=True
         )
         inputs = dict(processor(text=text, images=[picture], return_tensors="pt"))
-        assert reply.prompt_token_ids == inputs["input_ids"][0].tolist()
+        assert reply.choices[0].prompt_token_ids == inputs["input_ids"][0].tolist()
         expected = expected_logprobs(model, inputs, reply.choices[0].token_ids)
         assert logprobs(reply) == pytest.approx(expected[: len(logprobs(reply))], abs=0.05)
     assert "red" in replies[1].choices[0].message.content.lower()

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -19,7 +20,7 @@ def without_weights() -> Iterator[None]:
     """Parameters that are made in this block take no memory. Buffers are computed as ever."""
     thread = threading.get_ident()
 
-    def hollow(module: nn.Module, name: str, weight: nn.Parameter | None) -> nn.Parameter | None:
+    def hollow(module: nn.Module, name: str, weight: nn.Parameter | None) -> Any:
         if weight is None or weight.is_meta or threading.get_ident() != thread:
             return None
         return nn.Parameter(weight.to("meta"), requires_grad=False)
