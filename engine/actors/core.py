@@ -1,19 +1,11 @@
 """The core: scheduler, executor and tier manager on one event loop."""
 
 import asyncio
-import time
-from pathlib import Path
-
-import torch
 
 from engine import messages as m
 from engine.actors.mailbox import Address, Mailbox
-from engine.actors.tier_actor import TierActor
-from engine.actors.tier_setup import open_tiers
-from engine.errors import EngineError
-from engine.executor.actor import Executor
+from engine.actors.worker import Inboxes, Worker, open_worker
 from engine.executor.device import Device
-from engine.executor.loading import load
 from engine.scheduler.actor import run_scheduler
 from engine.scheduler.prefix_cache import PrefixCache
 from engine.scheduler.scheduler import Scheduler
@@ -26,44 +18,36 @@ async def run_core(
     device: Device | None = None,
 ) -> None:
     """Load the model, say Ready, and serve `inbox` until it says Closed."""
-    try:
-        loaded = await asyncio.to_thread(load, start.config, Path(start.folder), device)
-    except (MemoryError, torch.OutOfMemoryError) as error:
-        raise EngineError(f"the model does not fit in memory: {error}".partition("\n")[0]) from None
-    steward, first_root = loaded.steward, loaded.steward.root
-    if start.root not in (None, first_root) and start.holdings.weights is None:
-        raise EngineError("the model's files have changed since the server started")
-    steward.place = start.replica.index, start.replica.count
-    await asyncio.to_thread(steward.restore, start.holdings)
-    started = time.perf_counter()
-    tiers = await open_tiers(start.config, loaded)
-    phases = loaded.seconds | {"tiers": time.perf_counter() - started}
-    seconds = ", ".join(f"{name} {took:.1f}" for name, took in phases.items())
-    limits = loaded.limits
-    to_executor: Mailbox[m.ToExecutor] = Mailbox()
-    to_tiers: Mailbox[m.ToTiers] = Mailbox()
-    page_bytes = loaded.runner.pages.shape[1]
-    cache = PrefixCache(steward.root, limits.page_size, page_bytes, tiers.capacities, to_tiers)
-    scheduler = Scheduler(cache, limits.max_sequences, limits.max_tokens, start.config.max_loras)
+    if start.config.devices_per_replica == 1:
+        opening = open_worker(start, device)
+    else:
+        from engine.cluster.ranks.leader import Leader
 
-    front.send(
-        m.Ready(
-            vocab_size=loaded.runner.model.vocab_size,
-            max_model_len=limits.max_model_len,
-            device_cache_tokens=cache.pool.size * limits.page_size,
-            max_num_seqs=limits.max_sequences,
-            summary=[loaded.summary, *tiers.summary, f"seconds to start: {seconds}"],
-            root=first_root,
-            weights=steward.weights,
-            model=loaded.facts,
+        opening = Leader(start).open()
+    async with opening as worker, asyncio.TaskGroup() as actors:
+        config, limits, steward = start.config, worker.loaded.limits, worker.loaded.steward
+        below = Inboxes(Mailbox(), Mailbox())
+        cache = PrefixCache(
+            steward.root, limits.page_size, worker.page_bytes, worker.capacities, below.tiers
         )
+        scheduler = Scheduler(
+            cache, limits.max_sequences, limits.max_tokens, config.max_loras, stages=config.pp
+        )
+        front.send(_ready(worker))
+        actors.create_task(run_scheduler(scheduler, inbox, front, *below, steward.weights))
+        await worker.run(below, inbox, front)
+
+
+def _ready(worker: Worker) -> m.Ready:
+    loaded, limits = worker.loaded, worker.loaded.limits
+    seconds = ", ".join(f"{name} {took:.1f}" for name, took in loaded.seconds.items())
+    return m.Ready(
+        vocab_size=loaded.runner.model.vocab_size,
+        max_model_len=limits.max_model_len,
+        device_cache_tokens=worker.capacities["device"] * limits.page_size,
+        max_num_seqs=limits.max_sequences,
+        summary=[loaded.summary, *worker.summary, f"seconds to start: {seconds}"],
+        root=loaded.root,
+        weights=loaded.steward.weights,
+        model=loaded.facts,
     )
-    async with asyncio.TaskGroup() as actors:
-        executor = actors.create_task(
-            Executor(loaded.runner, steward, inbox, front, loaded.speculator).run(to_executor)
-        )
-        actors.create_task(
-            run_scheduler(scheduler, inbox, front, to_executor, to_tiers, steward.weights)
-        )
-        await TierActor(tiers.manager, inbox, front, start.replica).run(to_tiers)
-        executor.cancel()

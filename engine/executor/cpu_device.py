@@ -25,7 +25,7 @@ class CpuDevice(Device):
     warm_up_tokens = 3
 
     def __init__(self, ops: Ops, sharers: int = 1) -> None:
-        """`sharers` replicas divide the machine's memory."""
+        """`sharers` replicas or ranks divide the machine's memory."""
         self.ops = ops
         self._sharers = sharers
         self._threads = torch.get_num_threads()

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,11 +20,12 @@ from engine.executor.speculation.drafter import Drafter
 from engine.executor.speculation.opening import open_drafter, with_room_for_drafts
 from engine.executor.speculation.speculator import Speculator
 from engine.executor.steward import Steward
-from engine.messages import ModelFacts
+from engine.messages import STEPS_IN_FLIGHT, ModelFacts
 from engine.models.adapters.bank import Bank
 from engine.models.config import read_config
 from engine.models.layout import ROUTES
 from engine.models.opening import Opened, open_model
+from engine.models.shard import WHOLE, Shard
 from engine.models.updates import LiveWeights
 from engine_kernels.ops import Ops
 from engine_kernels.weights import Format
@@ -36,13 +38,15 @@ class Loaded(NamedTuple):
     runner: Runner
     limits: Limits
     steward: Steward
+    root: bytes
+    """Of the model as its files have it."""
     facts: ModelFacts
     summary: str
     seconds: dict[str, float]
     speculator: Speculator | None = None
 
 
-def load(config: EngineConfig, folder: Path, device: Device | None = None) -> Loaded:
+def load(config: EngineConfig, folder: Path, device: Device | None = None, shard: Shard = WHOLE, make_steward: Callable[..., Steward] = Steward) -> Loaded:
     model_config = read_config(folder, config.hf_overrides)
     device = device or open_device(config, model_config.dtype)
     ops, max_tokens = device.ops, config.max_num_batched_tokens or device.default_max_tokens
@@ -53,16 +57,16 @@ def load(config: EngineConfig, folder: Path, device: Device | None = None) -> Lo
     max_sequences = min(config.max_num_seqs or device.default_max_sequences, max_tokens)
 
     began = time.time()
-    opened = open_model(config, model_config, ops, device.free_memory())
-    sharing = not config.disable_cascade_attn
-    limits = Limits(config.page_size, opened.length, max_sequences, max_tokens, sharing)
+    opened = open_model(config, model_config, ops, device.free_memory() * shard.devices, shard)
+    sharing, in_flight = not config.disable_cascade_attn, max(STEPS_IN_FLIGHT, config.pp)
+    limits = Limits(config.page_size, opened.length, max_sequences, max_tokens, sharing, in_flight)
     drafter, opened = open_drafter(config, model_config, opened, device, limits)
     rows = with_room_for_drafts(limits, device) if drafter else limits
     weights, layout = LiveWeights(opened.loader), opened.model.layout(config.page_size)
     identity = opened.model.identity | {
         "dtype": str(ops.weight_dtype),
         "kernels": ops.name,
-        "layout": layout.describe(),
+        "layout": shard.describe(layout),
     }
     narrowed = {"quantization": opened.loader.source.quantizer.identity, "kv": ops.kv_format}
     identity |= {name: value for name, value in narrowed.items() if value}
@@ -72,22 +76,24 @@ def load(config: EngineConfig, folder: Path, device: Device | None = None) -> Lo
     inserts = Inserts(device, opened.model.hidden_size, bank, opened.tower)
     graphs = opened.model.capturable and not config.enforce_eager and ops.name != "reference"
     runner = _start_runner(config, opened, device, rows, bank, inserts, graphs, drafter)
-    steward = Steward(device, runner, weights, bank, inserts, identity, graphs, drafter)
+    steward = make_steward(device, runner, weights, bank, inserts, identity, graphs, drafter)
     speculator = Speculator(drafter, rows.max_sequences) if drafter else None
 
     seconds = {"imports and download": max(0, began - psutil.Process().create_time())}
     seconds |= {"weights": weighed - began, "kernels and graphs": time.time() - weighed}
+    routed = any(region.name.startswith(ROUTES) for region in layout.regions)
     facts = ModelFacts(
         hidden_size=opened.model.hidden_size,
         task=model_config.task,
         labels=model_config.labels,
-        has_experts=any(region.name.startswith(ROUTES) for region in layout.regions),
+        has_experts=any(shard.gather(routed, bool)),
         sees=opened.tower is not None,
+        pipelined=config.pp > 1,
     )
     kinds = f"{config.quantization or ops.weight_dtype} weights, {ops.kv_format or ops.kv_dtype} KV"
     summary = f"{opened.summary}; {ops.name} kernels on {device.description}, {kinds}"
     summary = summary.replace("torch.", "") + f", drafts by {config.speculate}" * bool(drafter)
-    return Loaded(device, runner, limits, steward, facts, summary, seconds, speculator)
+    return Loaded(device, runner, limits, steward, steward.root, facts, summary, seconds, speculator)
 
 
 def open_device(config: EngineConfig, saved_dtype: str) -> Device:
@@ -103,10 +109,12 @@ def open_device(config: EngineConfig, saved_dtype: str) -> Device:
         from engine.executor.cpu_device import CpuDevice, limit_threads_to_quota
 
         limit_threads_to_quota()
-        if config.distributed_executor_backend == "mp":  # Ray gives each its own share
-            torch.set_num_threads(max(1, torch.get_num_threads() // config.dp))
+        sharers = config.dp
+        if config.distributed_executor_backend == "mp":  # Ray gives each its own threads
+            sharers *= config.devices_per_replica
+            torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
         ops = _backend(config.kernels, torch.device("cpu"), *kinds)
-        return CpuDevice(ops, config.dp)
+        return CpuDevice(ops, sharers)
     where = torch.device("cuda", torch.device(name).index or 0)
     if where.index >= torch.cuda.device_count():
         raise EngineError(f"device {name!r}: torch sees {torch.cuda.device_count()} CUDA devices")
@@ -167,9 +175,10 @@ def _start_runner(
     if config.device_cache_tokens:
         page_count = -(-config.device_cache_tokens // limits.page_size)
     else:
-        page_count = min(room // page_bytes, _MAX_PAGES)
+        page_count = min(*opened.loader.shard.gather(room // page_bytes, int), _MAX_PAGES)
     if page_count < 1:
-        raise EngineError(f"no memory is left for the KV cache: {format_size(-room)} too little")
+        lack = max(opened.loader.shard.gather(page_bytes - room, int))
+        raise EngineError(f"no memory is left for the KV cache: {format_size(lack)} too little")
     if page_count * page_bytes > device.free_memory():
         need, free = format_size(page_count * page_bytes), format_size(device.free_memory())
         raise EngineError(f"device_cache_tokens needs {need}, and only {free} is free")

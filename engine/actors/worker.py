@@ -1,0 +1,83 @@
+"""One device at work: its model, its tiers, and the two actors that run them."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from engine import messages as m
+from engine.actors.mailbox import Address, Mailbox
+from engine.actors.tier_actor import TierActor
+from engine.actors.tier_setup import Tiers, open_tiers
+from engine.errors import EngineError
+from engine.executor.actor import Executor
+from engine.executor.device import Device
+from engine.executor.loading import Loaded, load
+from engine.executor.steward import Steward
+from engine.models.shard import WHOLE, Shard
+from tiers.pages import Tier
+
+
+class Inboxes(NamedTuple):
+    executor: Mailbox[m.ToExecutor]
+    tiers: Mailbox[m.ToTiers]
+
+
+class Worker(NamedTuple):
+    """What a scheduler has below it: one device, or several that act as one."""
+
+    loaded: Loaded
+    page_bytes: int
+    capacities: dict[Tier, int]
+    summary: list[str]
+    run: Callable[[Inboxes, Address[Any], Address[Any]], Awaitable[None]]
+    """Answers to the scheduler and the front, until the tiers have been closed."""
+
+
+@contextlib.asynccontextmanager
+async def open_worker(start: m.Start, device: Device | None) -> AsyncIterator[Worker]:
+    loaded = await load_model(start, device)
+    started = time.perf_counter()
+    tiers = await open_tiers(start.config, loaded)
+    loaded.seconds["tiers"] = time.perf_counter() - started
+    run = partial(run_actors, start, loaded, tiers)
+    yield Worker(loaded, loaded.runner.pages.shape[1], tiers.capacities, tiers.summary, run)
+
+
+async def load_model(
+    start: m.Start,
+    device: Device | None,
+    shard: Shard = WHOLE,
+    steward: Callable[..., Steward] = Steward,
+) -> Loaded:
+    """With all that commands had changed before a restart."""
+    folder = Path(start.folder)
+    try:
+        loaded = await asyncio.to_thread(load, start.config, folder, device, shard, steward)
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        raise EngineError(f"the model does not fit in memory: {error}".partition("\n")[0]) from None
+    if start.root not in (None, loaded.root) and start.holdings.weights is None:
+        raise EngineError("the model's files have changed since the server started")
+    loaded.steward.place = start.replica.index, start.replica.count
+    await asyncio.to_thread(loaded.steward.restore, start.holdings)
+    return loaded
+
+
+async def run_actors(
+    start: m.Start,
+    loaded: Loaded,
+    tiers: Tiers,
+    inboxes: Inboxes,
+    scheduler: Address[Any],
+    front: Address[Any],
+) -> None:
+    executor = Executor(loaded.runner, loaded.steward, scheduler, front, loaded.speculator)
+    async with asyncio.TaskGroup() as actors:
+        executing = actors.create_task(executor.run(inboxes.executor))
+        await TierActor(tiers.manager, scheduler, front, start.replica).run(inboxes.tiers)
+        executing.cancel()

@@ -1,0 +1,126 @@
+"""One rank: a device with its executor and its tiers, which does as the core says."""
+
+import asyncio
+import hashlib
+import logging
+import socket
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from engine import messages as m
+from engine.actors.mailbox import Address, Mailbox
+from engine.actors.tier_setup import open_tiers
+from engine.actors.worker import Inboxes, load_model, run_actors
+from engine.cluster.ranks.groups import Noticeboard
+from engine.cluster.ranks.messages import ForExecutor, ForTiers, Handler, Join, Joined, Left, Notice, ToRank
+from engine.cluster.ranks.shard import RankShard
+from engine.cluster.ranks.sizes import share_tiers
+from engine.cluster.ranks.steward import RankSteward
+from engine.errors import EngineError
+from engine.executor.device import Device
+from engine.executor.loading import Loaded, open_device
+from engine.models.config import read_config
+
+log = logging.getLogger("kvtier")
+
+
+class Rank:
+    """The core's address for it. Its tiers know a page by a key that names this rank's shard."""
+
+    loaded: Loaded
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._join: asyncio.Future[Join] = self._loop.create_future()
+        self._board = Noticeboard(self._publish)
+        self._inboxes = Inboxes(Mailbox(), Mailbox())
+
+    def send(self, message: ToRank) -> None:
+        match message:
+            case ForExecutor(order):
+                self._inboxes.executor.send(order)
+            case ForTiers(m.Fetch() | m.Prefetch() | m.Store() as move):
+                pages = [page._replace(key=self._toggle(page.key)) for page in move.pages]
+                self._inboxes.tiers.send(replace(move, pages=pages))
+            case ForTiers(other):
+                self._inboxes.tiers.send(other)
+            case Notice(key, value):
+                self._board.pin(key, value)
+            case Join():
+                self._join.set_result(message)
+
+    async def run(self, core: Address[Any]) -> None:
+        """Ends with Left or Failed."""
+        self._core = core
+        try:
+            await self._serve(await self._join)
+        except Exception as error:
+            core.send(m.Failed(_reason(error)))
+        else:
+            core.send(Left())
+        finally:
+            self._board.close()
+
+    async def _serve(self, join: Join) -> None:
+        start, device = await asyncio.to_thread(_take_place, join)
+        self._mask = int.from_bytes(hashlib.sha256(b"shard %d" % join.rank).digest())
+        self._shard = shard = await asyncio.to_thread(
+            RankShard, start.config, join.rank, device.ops, self._board, join.address
+        )
+        self.loaded = loaded = await load_model(start, device, shard, partial(RankSteward, shard))
+        steward, page_bytes = loaded.steward, loaded.runner.pages.shape[1]
+        steward.place = (
+            start.replica.index * shard.devices + join.rank,
+            start.replica.count * shard.devices,
+        )
+        sizes = await asyncio.to_thread(share_tiers, start.config, shard, device, page_bytes)
+        tiers = await open_tiers(sizes.config, loaded)
+        state = steward.root, steward.weights, steward.holdings()
+        capacities = tiers.capacities | {"disk": sizes.disk_pages}
+        self._core.send(Joined(socket.gethostname(), *state, sizes.page_bytes, capacities))
+        answers = Handler(self._answer)
+        await run_actors(start, loaded, tiers, self._inboxes, answers, answers)
+
+    def _answer(self, message: object) -> None:
+        match message:
+            case m.Lend(number, keys):
+                message = m.Lend(number, list(map(self._toggle, keys)))
+            case m.GetStats(stats=m.Stats() as stats) if self._shard.placed:
+                stats.experts = self._shard.placed.stats()
+        self._core.send(message)
+
+    def _toggle(self, key: bytes) -> bytes:
+        """From a page's key to its shard's, and back."""
+        return (int.from_bytes(key) ^ self._mask).to_bytes(len(key))
+
+    def _publish(self, key: str, value: bytes) -> None:
+        self._loop.call_soon_threadsafe(self._core.send, Notice(key, value))
+
+
+def _take_place(join: Join) -> tuple[m.Start, Device]:
+    """The ranks of one machine take its GPUs in order. Ray shows each its own."""
+    config, replica = join.start.config, join.start.replica
+    wanted = config.device == "auto" and torch.cuda.is_available() and config.kernels != "cpu"
+    if (wanted or config.device.startswith("cuda")) and not replica.placement:
+        first = int(config.device.partition(":")[2] or 0)
+        if (needed := first + config.devices_per_replica) > (count := torch.cuda.device_count()):
+            raise EngineError(f"tp and pp need {needed} CUDA devices, and torch sees {count}")
+        config = replace(config, device=f"cuda:{first + join.rank}")
+    if replica.sockets:  # a rank's peers are the same rank of other replicas
+        folder = Path(replica.sockets, f"rank{join.rank}")
+        folder.mkdir(exist_ok=True)
+        replica = replace(replica, sockets=str(folder))
+    saved_dtype = read_config(Path(join.start.folder), config.hf_overrides).dtype
+    return replace(join.start, config=config, replica=replica), open_device(config, saved_dtype)
+
+
+def _reason(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if not isinstance(error, EngineError | OSError):
+        log.error("A rank has failed", exc_info=error)
+    return str(error).partition("\n")[0] or repr(error)

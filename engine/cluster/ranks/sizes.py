@@ -1,0 +1,52 @@
+"""The configured sizes of the tiers are totals. Here a rank works out its part."""
+
+import socket
+from typing import NamedTuple
+
+import msgspec
+
+from engine.config import EngineConfig, format_size
+from engine.errors import EngineError
+from engine.executor.device import Device
+from engine.models.shard import Shard
+from tiers.disk_files import size_on_disk
+from tiers.disk_store import JOURNAL_ROOM
+from tiers.memory import available_memory
+
+
+class Sizes(NamedTuple):
+    config: EngineConfig
+    """With this rank's sizes."""
+    page_bytes: int
+    """Of a page's shards on all the ranks."""
+    disk_pages: int
+
+
+def share_tiers(config: EngineConfig, shard: Shard, device: Device, page_bytes: int) -> Sizes:
+    """Every rank's host tier has as many pages. The ranks of one machine share its disk cache."""
+    shards = shard.gather((socket.gethostname(), page_bytes), tuple[str, int])
+    everywhere = [size for _, size in shards]
+    here = [size for machine, size in shards if machine == socket.gethostname()]
+    host_pages = _host_pages(config, device, sum(here), sum(everywhere))
+    host_pages = min(shard.gather(host_pages, int))
+
+    on_disk, on_this_disk = (sum(map(size_on_disk, sizes)) for sizes in (everywhere, here))
+    journals = JOURNAL_ROOM * len({machine for machine, _ in shards})
+    disk_pages = max(0, config.disk_bytes - journals) // on_disk
+    if config.disk_bytes and disk_pages < 2:
+        least = format_size(journals + 2 * on_disk)
+        raise EngineError(f"disk_cache must be 0, or at least {least} for this model")
+    disk = disk_pages and JOURNAL_ROOM + (config.disk_bytes - journals) * on_this_disk // on_disk
+    own = msgspec.structs.replace(config, host_cache=host_pages * page_bytes, disk_cache=disk)
+    return Sizes(own, sum(everywhere), disk_pages)
+
+
+def _host_pages(config: EngineConfig, device: Device, here: int, whole: int) -> int:
+    available = available_memory()
+    if config.host_bytes is None:
+        return device.default_host_cache(available // config.dp) // here
+    if 0 < config.host_bytes < whole:
+        raise EngineError(f"host_cache must be 0, or at least one page of {format_size(whole)}")
+    if config.host_bytes // whole * here > available:
+        raise EngineError(f"host_cache is more than the {format_size(available)} of free memory")
+    return config.host_bytes // whole

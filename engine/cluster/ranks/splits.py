@@ -1,0 +1,59 @@
+"""Who gets what. Each function gives the part of rank `index` among `ranks`.
+
+Sizes need not divide evenly, and earlier ranks then take more.
+"""
+
+from engine.errors import EngineError
+from engine.models.shard import Part
+
+
+def evenly(count: int, index: int, ranks: int) -> Part:
+    each, spare = divmod(count, ranks)
+    start = index * each + min(index, spare)
+    return Part(count, start, start + each + (index < spare))
+
+
+def layers(count: int, index: int, ranks: int) -> range:
+    if count < ranks:
+        raise EngineError(f"pp {ranks} is more than the model's {count} layers")
+    part = evenly(count, index, ranks)
+    return range(part.start, part.stop)
+
+
+def heads(queries: int, keys: int, index: int, ranks: int) -> tuple[Part, Part]:
+    """A KV head goes with its query heads. With too few, ranks share one and split those."""
+    if queries < ranks:
+        raise EngineError(f"tp {ranks} is more than the model's {queries} attention heads")
+    group = queries // keys
+    if keys >= ranks:
+        own = evenly(keys, index, ranks)
+        return own.times(group), own
+    key = next(key for key in range(keys) if index < evenly(ranks, key, keys).stop)
+    sharers = evenly(ranks, key, keys)
+    own = evenly(group, index - sharers.start, sharers.size)
+    return Part(queries, key * group + own.start, key * group + own.stop), Part(keys, key, key + 1)
+
+
+def columns(size: int, index: int, ranks: int) -> Part:
+    """Cut where groups of quantized weights end, unless that is too uneven."""
+    if size < 16 * ranks:
+        raise EngineError(f"tp {ranks} is too many for an MLP of {size} columns")
+    fair = (unit for unit in (128, 64) if size % (unit * ranks) == 0 or size >= 8 * unit * ranks)
+    unit = next(fair, 32 if size > 32 * (ranks - 1) else 16)
+    part = evenly(-(-size // unit), index, ranks).times(unit)
+    return Part(size, part.start, min(size, part.stop))
+
+
+def words(count: int, index: int, ranks: int) -> Part:
+    """Only the last part may be short, so that padded parts lie end to end as the whole does."""
+    each = -(-count // ranks)
+    if each * (ranks - 1) >= count:
+        raise EngineError(f"tp {ranks} is too many for a vocabulary of {count}")
+    return Part(count, index * each, min(count, (index + 1) * each))
+
+
+def experts(count: int, index: int, ranks: int) -> range:
+    if count < ranks:
+        raise EngineError(f"tp {ranks} is more than the model's {count} experts")
+    part = evenly(count, index, ranks)
+    return range(part.start, part.stop)
