@@ -46,7 +46,13 @@ class Loaded(NamedTuple):
     speculator: Speculator | None = None
 
 
-def load(config: EngineConfig, folder: Path, device: Device | None = None, shard: Shard = WHOLE, make_steward: Callable[..., Steward] = Steward) -> Loaded:
+def load(
+    config: EngineConfig,
+    folder: Path,
+    device: Device | None = None,
+    shard: Shard = WHOLE,
+    make_steward: Callable[..., Steward] = Steward,
+) -> Loaded:
     model_config = read_config(folder, config.hf_overrides)
     device = device or open_device(config, model_config.dtype)
     ops, max_tokens = device.ops, config.max_num_batched_tokens or device.default_max_tokens
@@ -93,7 +99,9 @@ def load(config: EngineConfig, folder: Path, device: Device | None = None, shard
     kinds = f"{config.quantization or ops.weight_dtype} weights, {ops.kv_format or ops.kv_dtype} KV"
     summary = f"{opened.summary}; {ops.name} kernels on {device.description}, {kinds}"
     summary = summary.replace("torch.", "") + f", drafts by {config.speculate}" * bool(drafter)
-    return Loaded(device, runner, limits, steward, steward.root, facts, summary, seconds, speculator)
+    return Loaded(
+        device, runner, limits, steward, steward.root, facts, summary, seconds, speculator
+    )
 
 
 def open_device(config: EngineConfig, saved_dtype: str) -> Device:

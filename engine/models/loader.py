@@ -1,6 +1,7 @@
 """Taking weights from a checkpoint to the device, in a way that can be done again in place."""
 
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import torch
@@ -98,7 +99,8 @@ class Loader:
 
     def finish(self) -> None:
         """Call this when the model has taken its tensors, and before the checkpoint finishes."""
-        self.source.quantizer.finish()
+        quantizer = self.source.quantizer
+        quantizer.finish(chain(*self.shard.gather(quantizer.modules, list[str])))
         self.shard.complete(self)
 
     def matrix(self, module: str, outputs: int, inputs: int, rows: Rows = None) -> Matrix:

@@ -31,6 +31,7 @@ from tests.cluster.calls import (
 
 ADDRESS = "127.0.0.1:6379"
 RAY = {"distributed_executor_backend": "ray", "routing": "round-robin"}
+RANK = "engine.cluster.ranks.rank_main"
 _ADOPT_ORPHANS = 36  # PR_SET_CHILD_SUBREAPER
 
 
@@ -147,6 +148,27 @@ def further_rank(model):
 
     start_node(2, head=True)
     return asyncio.run(run())
+
+
+def ranks_on_two_nodes(model):
+    def ranks():
+        below = psutil.Process().children(recursive=True)
+        return [p for p in below if p.status() != "zombie" and RANK in p.cmdline()]
+
+    start_node(1, head=True)
+    second = start_node(1)
+    assert "no room" in failure(model, tp=2, pp=2)
+    with serve(model, tp=2, **RAY) as server:
+        cold = Stream(server, prompt(100), 200).finish()
+        (rank,), (core,) = ranks(), cores_under(os.getpid())
+        assert (second in rank.parents()) != (second in core.parents())
+        stream = Stream(server, prompt(100), 200)
+        rank.kill()
+        assert stream.finish().logprobs == cold.logprobs
+        assert server.stats()["core_restarts"] == 1
+        assert server.stop() == 0
+    until(lambda: not cores_under(os.getpid()) + ranks(), 25)
+    return {"prompt": prompt(100), "tokens": cold.tokens, "logprobs": cold.logprobs}
 
 
 def main(scenario, model, home):

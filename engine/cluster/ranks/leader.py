@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import Any
@@ -14,11 +15,13 @@ from engine.actors.mailbox import Address, Mailbox
 from engine.actors.worker import Inboxes, Worker
 from engine.cluster.ranks.groups import LOOPBACK
 from engine.cluster.ranks.messages import FromRank, Handler, Join, Joined, Left, Notice
-from engine.cluster.ranks.rank import Rank
+from engine.cluster.ranks.rank import Rank, reason_for
 from engine.cluster.ranks.relay import Relay
 from engine.config import EngineConfig, disk_cache_folder, format_size
 from engine.errors import EngineError
 from tiers.pages import TIERS
+
+log = logging.getLogger("kvtier")
 
 _MODULE = "engine.cluster.ranks.rank_main"
 
@@ -47,7 +50,11 @@ class Leader:
             for rank, address in enumerate(addresses):
                 self._ranks[rank].send(Join(self._start, rank, address))
             await self._until(lambda: len(self._joined) == self._count)
-            yield self._as_worker()
+            try:
+                yield self._as_worker()
+            except ExceptionGroup as errors:
+                log.error("The core cannot go on: %s", cause := reason_for(errors))
+                raise EngineError(cause) from None
 
     async def _spawn(self, stack: contextlib.AsyncExitStack) -> list[str]:
         """Start all but the first rank, and return the address of each."""

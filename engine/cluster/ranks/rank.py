@@ -16,7 +16,16 @@ from engine.actors.mailbox import Address, Mailbox
 from engine.actors.tier_setup import open_tiers
 from engine.actors.worker import Inboxes, load_model, run_actors
 from engine.cluster.ranks.groups import Noticeboard
-from engine.cluster.ranks.messages import ForExecutor, ForTiers, Handler, Join, Joined, Left, Notice, ToRank
+from engine.cluster.ranks.messages import (
+    ForExecutor,
+    ForTiers,
+    Handler,
+    Join,
+    Joined,
+    Left,
+    Notice,
+    ToRank,
+)
 from engine.cluster.ranks.shard import RankShard
 from engine.cluster.ranks.sizes import share_tiers
 from engine.cluster.ranks.steward import RankSteward
@@ -59,7 +68,7 @@ class Rank:
         try:
             await self._serve(await self._join)
         except Exception as error:
-            core.send(m.Failed(_reason(error)))
+            core.send(m.Failed(reason_for(error)))
         else:
             core.send(Left())
         finally:
@@ -118,9 +127,10 @@ def _take_place(join: Join) -> tuple[m.Start, Device]:
     return replace(join.start, config=config, replica=replica), open_device(config, saved_dtype)
 
 
-def _reason(error: BaseException) -> str:
+def reason_for(error: BaseException) -> str:
+    """In one line. One that was not foreseen is logged whole."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if not isinstance(error, EngineError | OSError):
-        log.error("A rank has failed", exc_info=error)
+        log.error("Something unforeseen has failed", exc_info=error)
     return str(error).partition("\n")[0] or repr(error)

@@ -1,0 +1,10 @@
+"""Ways to split a model, and cores that are quick to start."""
+
+from tests.support.core import open_core
+
+TP, PP = {"tp": 2}, {"pp": 2}
+EP = TP | {"enable_expert_parallel": True}
+
+
+def split_core(model, layout, **settings):
+    return open_core(model, **{"dtype": "float32", "max_num_seqs": 4} | layout | settings)
