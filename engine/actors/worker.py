@@ -18,8 +18,6 @@ from engine.errors import EngineError
 from engine.executor.actor import Executor
 from engine.executor.device import Device
 from engine.executor.loading import Loaded, load
-from engine.executor.steward import Steward
-from engine.models.shard import WHOLE, Shard
 from tiers.pages import Tier
 
 
@@ -41,7 +39,8 @@ class Worker(NamedTuple):
 
 @contextlib.asynccontextmanager
 async def open_worker(start: m.Start, device: Device | None) -> AsyncIterator[Worker]:
-    loaded = await load_model(start, device)
+    loaded = await load_model(start, partial(load, start.config, Path(start.folder), device))
+    loaded.steward.place = start.replica.index, start.replica.count
     started = time.perf_counter()
     tiers = await open_tiers(start.config, loaded)
     loaded.seconds["tiers"] = time.perf_counter() - started
@@ -49,21 +48,14 @@ async def open_worker(start: m.Start, device: Device | None) -> AsyncIterator[Wo
     yield Worker(loaded, loaded.runner.pages.shape[1], tiers.capacities, tiers.summary, run)
 
 
-async def load_model(
-    start: m.Start,
-    device: Device | None,
-    shard: Shard = WHOLE,
-    steward: Callable[..., Steward] = Steward,
-) -> Loaded:
+async def load_model(start: m.Start, loading: Callable[[], Loaded]) -> Loaded:
     """With all that commands had changed before a restart."""
-    folder = Path(start.folder)
     try:
-        loaded = await asyncio.to_thread(load, start.config, folder, device, shard, steward)
+        loaded = await asyncio.to_thread(loading)
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise EngineError(f"the model does not fit in memory: {error}".partition("\n")[0]) from None
     if start.root not in (None, loaded.root) and start.holdings.weights is None:
         raise EngineError("the model's files have changed since the server started")
-    loaded.steward.place = start.replica.index, start.replica.count
     await asyncio.to_thread(loaded.steward.restore, start.holdings)
     return loaded
 

@@ -1,11 +1,13 @@
 """Each rank tiers its own shard, and a change reaches all ranks or none."""
 
+import re
+
 import pytest
 import torch
 from msgspec.structs import replace
 from safetensors.torch import save_file
 
-from engine import Engine, EngineError, InvalidRequest, SamplingParams
+from engine import Broadcast, Engine, EngineError, InvalidRequest, SamplingParams, StructuredOutputs
 from engine import messages as m
 from engine.cluster.ranks import merging
 from engine.cluster.ranks.messages import ForExecutor
@@ -94,6 +96,29 @@ async def test_an_update_is_made_by_all_ranks_or_by_none(tmp_path, ranks):
         assert (await core.command(m.LoadWeights(str(tmp_path / "new")))).weights == digest
         answer = await core.generate(DOCUMENT, 3)
         assert (answer.cached, logprob_error(new, DOCUMENT, answer) < 0.001) == ({}, True)
+
+
+async def test_each_rank_is_a_receiver_of_a_broadcast(tmp_path, monkeypatch):
+    old, new, places = make_model("llama"), make_model("llama", seed=1), []
+
+    def receive(broadcast, index, count, device):
+        places.append((index, count))
+        return new.state_dict()
+
+    monkeypatch.setattr("engine.executor.steward.receive", receive)
+    broadcast = Broadcast(host="127.0.0.1", port=1, tensors=[("any", "float32", [1])])
+    async with split_core(save(old, tmp_path), PP) as core:
+        await core.command(m.ReceiveWeights(broadcast))
+        assert logprob_error(new, DOCUMENT, await core.generate(DOCUMENT, 3)) < 0.001
+    assert sorted(places) == [(0, 2), (1, 2)]
+
+
+@pytest.mark.full
+@pytest.mark.usefixtures("cores")
+async def test_a_grammar_steers_every_rank_that_samples(tiny):
+    params = SamplingParams(structured_outputs=StructuredOutputs(regex="[a-f]{9}"), seed=1)
+    async with Engine(tiny, **IN_ENGINE | TP | PP) as engine:
+        assert re.fullmatch("[a-f]{9}", (await engine.generate(DOCUMENT, params)).text)
 
 
 def test_ranks_that_have_come_apart_are_never_passed_off_as_one():

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
-from engine.errors import EngineError, InvalidRequest
+from engine.errors import EngineError
 from engine.models.files import read_json
-from engine.validation import checked
 
 Copies = list[list[int]]
 """For each rank, the experts that it has beside its own."""
@@ -16,8 +16,8 @@ Copies = list[list[int]]
 def read_copies(path: Path) -> dict[int, Copies]:
     """By layer."""
     try:
-        return checked(read_json(path), dict[int, Copies])
-    except InvalidRequest as error:
+        return msgspec.convert(read_json(path), dict[int, Copies], str_keys=True)
+    except msgspec.ValidationError as error:
         raise EngineError(f"{path} must give each layer a list for each rank: {error}") from None
 
 

@@ -30,8 +30,7 @@ from engine.cluster.ranks.shard import RankShard
 from engine.cluster.ranks.sizes import share_tiers
 from engine.cluster.ranks.steward import RankSteward
 from engine.errors import EngineError
-from engine.executor.device import Device
-from engine.executor.loading import Loaded, open_device
+from engine.executor.loading import Loaded, load, open_device
 from engine.models.config import read_config
 
 log = logging.getLogger("kvtier")
@@ -75,17 +74,13 @@ class Rank:
             self._board.close()
 
     async def _serve(self, join: Join) -> None:
-        start, device = await asyncio.to_thread(_take_place, join)
+        start = _in_place(join)
         self._mask = int.from_bytes(hashlib.sha256(b"shard %d" % join.rank).digest())
-        self._shard = shard = await asyncio.to_thread(
-            RankShard, start.config, join.rank, device.ops, self._board, join.address
-        )
-        self.loaded = loaded = await load_model(start, device, shard, partial(RankSteward, shard))
+        self.loaded = loaded = await load_model(start, partial(self._load, start, join))
+        shard, device = self._shard, loaded.device
         steward, page_bytes = loaded.steward, loaded.runner.pages.shape[1]
-        steward.place = (
-            start.replica.index * shard.devices + join.rank,
-            start.replica.count * shard.devices,
-        )
+        replica, ranks = start.replica, shard.devices
+        steward.place = replica.index * ranks + join.rank, replica.count * ranks
         sizes = await asyncio.to_thread(share_tiers, start.config, shard, device, page_bytes)
         tiers = await open_tiers(sizes.config, loaded)
         state = steward.root, steward.weights, steward.holdings()
@@ -93,6 +88,13 @@ class Rank:
         self._core.send(Joined(socket.gethostname(), *state, sizes.page_bytes, capacities))
         answers = Handler(self._answer)
         await run_actors(start, loaded, tiers, self._inboxes, answers, answers)
+
+    def _load(self, start: m.Start, join: Join) -> Loaded:
+        """All on one thread, since CUDA's current device is a thread's own."""
+        config, folder = start.config, Path(start.folder)
+        device = open_device(config, read_config(folder, config.hf_overrides).dtype)
+        self._shard = RankShard(config, join.rank, device.ops, self._board, join.address)
+        return load(config, folder, device, self._shard, partial(RankSteward, self._shard))
 
     def _answer(self, message: object) -> None:
         match message:
@@ -110,7 +112,7 @@ class Rank:
         self._loop.call_soon_threadsafe(self._core.send, Notice(key, value))
 
 
-def _take_place(join: Join) -> tuple[m.Start, Device]:
+def _in_place(join: Join) -> m.Start:
     """The ranks of one machine take its GPUs in order. Ray shows each its own."""
     config, replica = join.start.config, join.start.replica
     wanted = config.device == "auto" and torch.cuda.is_available() and config.kernels != "cpu"
@@ -123,8 +125,7 @@ def _take_place(join: Join) -> tuple[m.Start, Device]:
         folder = Path(replica.sockets, f"rank{join.rank}")
         folder.mkdir(exist_ok=True)
         replica = replace(replica, sockets=str(folder))
-    saved_dtype = read_config(Path(join.start.folder), config.hf_overrides).dtype
-    return replace(join.start, config=config, replica=replica), open_device(config, saved_dtype)
+    return replace(join.start, config=config, replica=replica)
 
 
 def reason_for(error: BaseException) -> str:
