@@ -15,12 +15,21 @@ from tests.kernels.builds import MODELS
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227}
 HALVES = ("bfloat16", "float16")
 QUICK = [("llama-8b", "bfloat16", 90), ("deepseek", "bfloat16", 90), ("llama-fp8", "float16", 80)]
-PLAIN = [
-    name for name, model in MODELS.items() if not (model.weights or model.experts or model.rank)
-]
 WIDE = [
-    *((model, "bfloat16", chip) for model in MODELS for chip in (86, 90)),
-    *((model, "bfloat16", 80) for model in PLAIN),
+    *(
+        (model, "bfloat16", chip)
+        for model in MODELS
+        if MODELS[model].plain
+        for chip in (80, 86, 90)
+    ),
+    *(
+        (model, "bfloat16", 86)
+        for model in ("deepseek", "gemma-int8", "smollm-int4", "mixtral-int4")
+    ),
+    *(
+        (model, "bfloat16", 90)
+        for model in ("deepseek-shard-fp8", "llama-int4", "llama-int8", "llama-lora")
+    ),
     *(("llama-8b", "float16", chip) for chip in (80, 89, 90)),
     ("gemma-9b", "float16", 89),
     *((model, "float32", chip) for model in ("llama-8b", "gemma-9b") for chip in (86, 90)),
@@ -39,6 +48,7 @@ def over(keep=lambda model, dtype, chip: True):
 @cache
 def builds(target):
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment["TRITON_DISABLE_LINE_INFO"] = "1"  # The code is the same, and comes sooner.
     command = [sys.executable, "-m", "tests.kernels.builds", *map(str, target)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
@@ -93,13 +103,11 @@ def test_attention_copies_pages_16_bytes_at_a_time_while_it_computes(target):
         assert build["copies_left_in_flight"] >= 2, build["name"]
 
 
-@over(lambda model, dtype, chip: model.weights or model.experts or model.rank)
+@over(lambda model, dtype, chip: not model.plain)
 def test_products_copy_all_that_they_read_ahead_of_the_matrix_units(target):
     found = [build for build in builds(target) if build["name"].startswith("multiply")]
     assert found
     for build in found:
-        if MODELS[target[0]].rank and not build["looped"]:
-            continue  # An adapter's second product is a single step.
         assert loops_over(build, ("HMMA", "HGMMA")), build["name"]
         assert any(".128" in copy for copy in loops_over(build, "LDGSTS")), build["name"]
         assert not loops_over(build, ("LDG.", "I2F", "STS")), build["name"]

@@ -1,6 +1,7 @@
 """Launching attention: once for a batch's decodes, and once for its prefills."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -38,8 +39,8 @@ def paged_heads(
 
 def latent_heads(queries: Tensor, kv: Tensor, heads: int, scale: float) -> Heads:
     (_, page_size, width), size = kv.shape, queries.shape[1] // heads
-    rotated = {"rotated": width - size, "rotated_dims": max(power_of_two(width - size), 16)}
-    return Heads(1, heads, size, power_of_two(size), page_size, width, scale * LOG2_E, **rotated)
+    shape = Heads(1, heads, size, power_of_two(size), page_size, width, scale * LOG2_E)
+    return replace(shape, rotated=width - size, rotated_dims=max(power_of_two(width - size), 16))
 
 
 class _Parts(NamedTuple):
@@ -53,6 +54,8 @@ class _Parts(NamedTuple):
 
 
 class Attention:
+    """The launches of one call."""
+
     def __init__(
         self,
         chip: Chip,
@@ -81,8 +84,6 @@ class Attention:
         programs = batch.decodes * heads.kv * ceil_div(heads.group, tile.rows)
         split = tiling.decode_split(self._chip, heads, programs)
         together = tiling.shared_tile(self._chip, heads, dtype)
-        if self._window < NO_WINDOW:  # Each member would see a different piece of the prefix.
-            together = None
         sharing = batch.common is not None and 1 < batch.decodes <= tiling.MAX_SHARING_DECODES
         slots = split.ways + (tiling.MAX_SHARED_RUNS if together and sharing else 0)
         parts = self._parts(batch.decodes, slots)
@@ -118,11 +119,13 @@ class Attention:
             self._queries,
             self._kv,
             batch.lengths if batch.common is None else batch.common,
+            batch.lengths,
             batch.page_starts,
             batch.pages,
             self._queries.stride(0),
             self._kv.stride(0),
             decodes,
+            self._window,
             parts.means.shape[1],
             wanted,
             ceil_div(tiling.LEAST_SHARED_SAVING * processors, heads.kv),

@@ -101,9 +101,9 @@ def attend(
     mixed, total, peak = no_keys(ROWS, HEADS.dims)
 
     # Blocks that every row sees whole need no mask. A decode waits on memory, not on masks, and
-    # would only lose by starting a second pipeline.
+    # would only lose by starting a second pipeline. Latents leave no registers for one.
     clear_start, clear = start, 0
-    if not DECODING:
+    if not DECODING and rotated is None:
         clear_start = tl.maximum((latest - window + KEYS) // KEYS, start)
         clear = tl.maximum(tl.minimum((earliest + 1) // KEYS, end) - clear_start, 0)
         for block in range(clear_start, clear_start + clear):

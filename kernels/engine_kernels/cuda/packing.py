@@ -77,7 +77,9 @@ def _terms(weight: Quantized, ratios: Tensor, dtype: torch.dtype) -> Tensor:
         pairs = F.pad(ratios.to(dtype), (0, 0, 0, len(ratios) % 2)).unflatten(0, (-1, 2))
         return torch.stack(pairs.unbind(1), dim=2).view(torch.int32).squeeze(2)
     terms = (ratios.view(torch.int32) + 0x80) & ~0xFF
-    return terms if weight.zeros is None else terms | weight.zeros.T.to(terms) & 0xFF
+    if weight.zeros is not None:
+        terms |= weight.zeros.T.to(terms) & 0xFF
+    return terms
 
 
 def _words(codes: Tensor, kind: Format) -> Tensor:

@@ -1,6 +1,6 @@
 """Attention of decodes to a prefix that they share, which is then read once for them all.
 
-The decodes are cut into windows of as many as fill a tile. The members of one set in one window
+The decodes are cut into stretches of as many as fill a tile. The members of one set in one stretch
 are a tile, and the first of them is its leader. Each tile's prefix is cut into runs, of a length
 that gives every processor some. The grid is an upper bound: each program reads `Batch.common` and
 finds its own run, or that it has none. `attend` then takes the rest of each sequence.
@@ -14,8 +14,8 @@ from engine_kernels.cuda.blocks import fold, load_queries, no_keys
 
 @triton.jit(
     do_not_specialize=[
-        *("common", "page_starts", "pages"),
-        *("decodes", "part_slots", "runs_wanted", "least_saving"),
+        *("common", "lengths", "page_starts", "pages"),
+        *("decodes", "window", "part_slots", "runs_wanted", "least_saving"),
     ]
 )
 def attend_together(
@@ -25,11 +25,13 @@ def attend_together(
     queries: tl.tensor,
     kv: tl.tensor,
     common: tl.tensor,
+    lengths: tl.tensor,
     page_starts: tl.tensor,
     pages: tl.tensor,
     query_stride: tl.tensor,
     page_stride: tl.tensor,
     decodes: tl.tensor,
+    window: tl.tensor,
     part_slots: tl.tensor,
     runs_wanted: tl.tensor,
     least_saving: tl.tensor,
@@ -41,7 +43,8 @@ def attend_together(
 ) -> None:
     """Leave a part for each row of one tile, and say in `prefixes` what was done for each decode.
 
-    Only whole blocks of keys are taken, and none unless that saves reading `least_saving` keys.
+    Only whole blocks of keys are taken, and none unless that saves reading `least_saving` keys
+    and the window hides nothing from any member.
     """
     MEMBERS: tl.constexpr = ROWS // HEADS.group
     kv_head, ours = tl.program_id(0) % HEADS.kv, tl.program_id(0) // HEADS.kv
@@ -52,7 +55,8 @@ def attend_together(
     leads = (behind == 0) | (decode % MEMBERS == 0)
     record = prefixes + 2 * decode
     reporting = decode < tl.where(tl.program_id(0) == 0, decodes, 0)
-    if tl.sum(tl.where(leads, 0, blocks)) * KEYS < least_saving:
+    longest = tl.max(tl.where(blocks > 0, tl.load(lengths + decode, decode < decodes, 0), 0))
+    if tl.sum(tl.where(leads, 0, blocks)) * KEYS < least_saving or longest > window:
         tl.store(record, 0, reporting)
         tl.store(record + 1, 0, reporting)
         return

@@ -1,6 +1,6 @@
 """How work is cut into programs for a given chip. Fixed rules, in place of autotuning."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
@@ -108,7 +108,8 @@ def prefill_tile(chip: Chip, heads: Heads, dtype: torch.dtype) -> Tile:
     if dtype == torch.float32:
         return Tile(32, 16, 8, stages=1)  # Exact products cannot use the matrix units.
     tiles = _HOPPER_PREFILL if chip.capability == 90 else _PORTABLE_PREFILL
-    return tiles[max(heads.dims, 64)]
+    tile = tiles[max(heads.dims, 64)]
+    return replace(tile, keys=min(tile.keys, 64)) if heads.format else tile  # Codes need registers.
 
 
 @cache
@@ -137,7 +138,7 @@ def shared_tile(chip: Chip, heads: Heads, dtype: torch.dtype) -> Tile | None:
         return None
     if dtype == torch.float32:
         return Tile(64, 16, 8, stages=1)
-    return Tile(64, 64 if heads.dims <= 128 else 32, 4)
+    return Tile(64, 64 if heads.dims <= 128 else 16, 4)
 
 
 def prefill_split(chip: Chip, programs: int) -> Split:
@@ -147,8 +148,11 @@ def prefill_split(chip: Chip, programs: int) -> Split:
 
 def decode_split(chip: Chip, heads: Heads, programs: int) -> Split:
     """Split even a batch that fills the chip, or its longest sequence would finish alone."""
-    turns = 4 if heads.rotated else 16  # A latent program has a processor to itself.
+    turns = 4 if heads.rotated else 16  # A latent program has most of a processor to itself.
     ways = min(max(ceil_div(turns * chip.processors, programs), 2), MAX_WAYS)
+    if heads.rotated:  # Its parts are as large as hundreds of its keys.
+        shortest = power_of_two(1024 * programs // chip.processors)
+        return Split(ways, min(max(shortest, 128), 1024))
     return Split(ways, shortest=128 if programs < chip.processors else 512)
 
 
@@ -171,15 +175,16 @@ def product_tiles(chip: Chip, kind: Format | None, dtype: torch.dtype) -> tuple[
     """From the fewest rows to the most. The first waits on memory, and the last on arithmetic."""
     if dtype == torch.float32:
         return (ProductTile(16, 64, 4, stages=2, together=4, step=32),)
-    # With two warps Triton keeps to the older matrix instructions, which unpacking never waits for.
+    # With two warps Triton keeps to the older matrix instructions, which need no fences.
     few = ProductTile(16, 64, 2, 4, together=8) if kind else ProductTile(16, 64, 4, 4, together=5)
     some = ProductTile(64, 128, 4, stages=3, together=2)
     if chip.capability == 90:
         return few, some, ProductTile(128, 128 if kind else 256, 8, stages=4, together=1)
-    return (few, some) if kind else (few, some, ProductTile(128, 128, 4, stages=3, together=1))
+    return (few, some) if kind else (few, some, ProductTile(128, 128, 8, stages=3, together=1))
 
 
 def product_ways(chip: Chip, tile: ProductTile, programs: int, steps: int) -> int:
     """Split the inputs until the chip is full, but leave each run enough to fill its pipeline."""
-    room = chip.processors * tile.together
-    return max(min(room // programs, steps // 4, MAX_PRODUCT_WAYS), 1) if programs else 2
+    if not programs:
+        return 2  # A launch that only compiles takes in the adding of parts.
+    return max(min(chip.processors * tile.together // programs, steps // 4, MAX_PRODUCT_WAYS), 1)
