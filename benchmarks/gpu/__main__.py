@@ -24,22 +24,33 @@ from benchmarks.gpu.served import Served
 from benchmarks.gpu.setup import LLAMA_8B, TOY, Setup
 
 _PROJECT = Path(__file__).parents[2]
-_TEST_SECONDS = 200
-_KERNEL_TESTS = "tests/kernels/test_ops.py"
+_TEST_SECONDS = 300
 _KERNEL_CHECKS = {
-    f"{name} in {dtype}": (_KERNEL_TESTS, f"cuda-{dtype} and {selection}")
+    f"{name} in {dtype}": (f"tests/kernels/test_{file}.py", f"cuda-{dtype} and {selection}")
     for dtype in ("bfloat16", "float16")
-    for name, selection in (
-        ("mixed batches", "mixed_batch"),
-        ("attention", "attention and not mixed_batch"),
-        ("other kernels", "not attention and not mixed_batch"),
+    for name, file, selection in (
+        ("mixed batches", "ops", "mixed_batch"),
+        ("attention", "ops", "attention and not mixed_batch"),
+        ("other kernels", "ops", "not attention and not mixed_batch"),
+        ("rows", "rows", "test"),
+        ("routing", "routing", "test"),
+        ("products", "products", "not linear_on"),
+        ("quantized products", "products", "test_linear_on"),
+        ("quantized experts", "products", "grouped_linear_on"),
+        ("latent attention", "latent", "test"),
+        ("quantized KV", "quantized_kv", "test"),
+        ("shared prefixes", "shared_prefix", "test"),
     )
-}
+} | {"unpacking and splitting": ("tests/kernels/test_cuda.py", "test")}
 _ENGINE_CHECKS = {
     "a random model against transformers": ("tests/gpu", "transformers"),
-    "graphs against eager steps": ("tests/gpu", "graphs"),
+    "graphs against eager steps": ("tests/gpu", "graphs_match"),
     "tier round trips under load": ("tests/gpu", "tiers"),
 }
+_FEATURE_CHECKS = {
+    f"{name} under graphs": ("tests/gpu", f"each_feature and {name}")
+    for name in ("experts", "latents", "int4", "fp8")
+} | {"samples of one prompt": ("tests/gpu", "samples")}
 
 
 class Row(NamedTuple):
@@ -53,9 +64,9 @@ class Row(NamedTuple):
 def rows(setup: Setup, served: Served) -> Iterator[Row]:
     @cache
     def parts() -> Any:
-        from benchmarks.gpu.parts import Parts  # after TRITON_INTERPRET is settled
+        from benchmarks.gpu.features import Features  # after TRITON_INTERPRET is settled
 
-        return Parts(setup)
+        return Features(setup)
 
     def reading_ratio() -> float:
         read = setup.weight_bytes + setup.streams * served.load.context * setup.token_bytes
@@ -73,12 +84,34 @@ def rows(setup: Setup, served: Served) -> Iterator[Row]:
     yield Row("decode attention", "% of bandwidth", lambda: 100 * parts().decode_attention(), 80)
     yield Row("prefill attention", "% of SDPA", lambda: 100 * parts().prefill_attention(), 80)
     yield Row("host-to-device restore", "% of a plain copy", lambda: 100 * parts().restore(), 85)
+    yield from feature_rows(setup, parts)
     yield Row("one stream", "tokens/s", served.one_stream, 145)
     many = f"{setup.streams} streams at {setup.context} context"
     yield Row(many, "x reading weights and KV", reading_ratio, at_most=1.35)
     yield Row("idle between steps", "%", lambda: 100 * served.load.idle_share, at_most=5)
     yield Row(f"prefill of {setup.prompt} tokens", "ms", served.prefill_ms, at_most=255)
+    yield Row("n-gram drafts that are all right", "x no drafts", served.repeating_speedup, 1.8)
+    yield Row("n-gram drafts that never are", "x no drafts", served.unpredictable_speed, 0.97)
     yield Row("first token from the host tier", "x sooner", served.host_hit_speedup, 5)
+
+
+def feature_rows(setup: Setup, parts: Callable[[], Any]) -> Iterator[Row]:
+    def row(name: str, unit: str, method: str, *args: object, **target: float) -> Row:
+        factor = 100 if unit.startswith("%") else 1
+        return Row(name, unit, lambda: factor * getattr(parts(), method)(*args), **target)
+
+    yield row("grouped experts, decode", "% of bandwidth", "experts_decode", at_least=70)
+    yield row("grouped experts, prefill", "% of matrix products", "experts_prefill")
+    yield row("latent attention, decode", "% of bandwidth", "latent_attention")
+    yield row(f"LoRA, {setup.adapters} adapters", "% of the base's speed", "adapters", at_least=80)
+    for method in ("int8", "int4", "fp8", "fp8-block"):
+        yield row(f"{method} weights, one row", "x 16-bit", "weights", method, 1)
+    yield row("int4 weights, prefill", "x 16-bit", "weights", "int4", setup.prompt)
+    for kind in ("int8", "int4", "fp8"):
+        yield row(f"{kind} KV, decode attention", "x 16-bit", "quantized_kv", kind)
+    name = f"{setup.samples} samples of {setup.prefix} tokens"
+    yield row(name, "x attention unshared", "shared_prefix", at_least=4)
+    yield row("sharing on, with nothing shared", "% of the speed when off", "nothing_shared")
 
 
 def run_tests(path: str, selection: str) -> float:
@@ -122,13 +155,13 @@ def main() -> None:
     parser.add_argument("--rehearse", action="store_true", help="run at toy size, without a GPU")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the JSON to a file")
     arguments = parser.parse_args()
-    setup, checks, started = LLAMA_8B, _KERNEL_CHECKS, time.monotonic()
+    setup, checks, started = LLAMA_8B, _KERNEL_CHECKS | _FEATURE_CHECKS, time.monotonic()
     if missing := [name for name in ("engine_kernels", "pytest_asyncio") if not find_spec(name)]:
         sys.exit(f"error: {missing[0]} cannot be imported: run pip install -e '.[dev]' first")
     if arguments.rehearse:
         os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
         setup = TOY
-        checks = {"one kernel in float16": (_KERNEL_TESTS, "cuda-float16 and norm")}
+        checks = {"one kernel in float16": ("tests/kernels/test_ops.py", "cuda-float16 and norm")}
     elif not torch.cuda.is_available():
         sys.exit("error: torch sees no GPU. --rehearse runs without one.")
 

@@ -95,31 +95,40 @@ class Parts:
         s, count = self._setup, sequences * length // PAGE
         shape = count, s.layers, s.kv_heads, 2, PAGE, s.head_size
         kv = torch.empty(shape, dtype=s.torch_dtype, device=s.device)[:, 0].normal_()
+        tables = torch.randperm(count).view(sequences, -1)
+        batch = self._batch(tables, length, queries)
+        q = self._random(queries * sequences, s.heads * s.head_size)
+        return self._seconds(lambda: self._device.ops.attention(q, kv, batch, s.head_size**-0.5))
+
+    def _batch(self, tables: Tensor, length: int, queries: int = 1) -> Batch:
+        """A sequence for each row of page numbers."""
+        sequences, pages = tables.shape
 
         def ints(values: object) -> Tensor:
-            return torch.tensor(values, dtype=torch.int32, device=s.device)
+            return torch.tensor(values, dtype=torch.int32, device=self._setup.device)
 
-        batch = Batch(
+        return Batch(
             positions=ints(list(range(length - queries, length)) * sequences),
             slots=ints([-1] * queries * sequences),
             query_starts=ints(range(0, queries * sequences + 1, queries)),
             lengths=ints([length] * sequences),
-            page_starts=ints(range(0, count, length // PAGE)),
-            pages=ints(random.sample(range(count), count)),
+            page_starts=ints(range(0, sequences * pages, pages)),
+            pages=ints(tables.flatten().tolist()),
             decodes=sequences if queries == 1 else 0,
             longest_query=queries,
         )
-        q = self._random(queries * sequences, s.heads * s.head_size)
-        return self._seconds(lambda: self._device.ops.attention(q, kv, batch, s.head_size**-0.5))
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, dtype=self._setup.torch_dtype, device=self._setup.device)
 
+    def _wait_for_operands(self) -> None:
+        if self._setup.device == "cuda":
+            torch.cuda.synchronize()
+
     def _seconds(self, work: Callable[[], object]) -> float:
         """Device time for one call, from runs of several so that launching hides behind running."""
         calls = self._setup.repeats**2
-        if self._setup.device == "cuda":
-            torch.cuda.synchronize()
+        self._wait_for_operands()
 
         def several() -> None:
             for _ in range(calls):

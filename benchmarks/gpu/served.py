@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks.gpu.setup import Setup
 from benchmarks.load import Timing, complete, random_prompt
@@ -20,7 +20,7 @@ class Load(NamedTuple):
 
 
 class Served(ExitStack):
-    """Rows share one server, which starts when the first needs it."""
+    """Rows share one server, which starts when the first needs it, and then a smaller one."""
 
     def __init__(self, setup: Setup, scratch: Path) -> None:
         super().__init__()
@@ -28,8 +28,7 @@ class Served(ExitStack):
         self._model = setup.write_config(scratch)
 
     def one_stream(self) -> float:
-        runs = [self._ask(self._server, self._fresh(128), self._setup.reply) for _ in range(3)]
-        return (self._setup.reply - 1) / statistics.median(run.last - run.first for run in runs)
+        return self._rate(self._server, 128, self._setup.reply)
 
     def prefill_ms(self) -> float:
         runs = [self._ask(self._server, self._fresh(self._setup.prompt)) for _ in range(4)]
@@ -56,14 +55,21 @@ class Served(ExitStack):
         context = (first["computed_tokens"] + last["computed_tokens"]) / 2 / s.streams
         return Load(seconds / steps, context, max(0.0, 1 - busy / seconds))
 
+    def repeating_speedup(self) -> float:
+        """Random weights quote nothing, so a bias makes the reply one token over and over."""
+        usual = self._undrafted_rate
+        return self._short_rate(self._smaller, logit_bias={"7": 100}) / usual
+
+    def unpredictable_speed(self) -> float:
+        usual = self._undrafted_rate
+        return self._short_rate(self._smaller, temperature=2) / usual
+
     def host_hit_speedup(self) -> float:
-        self.close()  # the other server has most of the card's memory
-        s = self._setup
+        s, server = self._setup, self._smaller
         documents = [self._fresh(s.prompt + 8) for _ in range(3)]
-        with self._serve(device_cache_tokens=s.prompt + 32) as server:
-            self._ask(server, self._fresh(s.prompt + 8))
-            cold = [self._ask(server, document) for document in documents]
-            warm = [self._ask(server, document) for document in documents]
+        self._ask(server, self._fresh(s.prompt + 8))
+        cold = [self._ask(server, document) for document in documents]
+        warm = [self._ask(server, document) for document in documents]
         for run in warm:
             if (
                 run.usage["prompt_tokens_details"]["cached_tokens_by_tier"]["host"]
@@ -80,7 +86,25 @@ class Served(ExitStack):
     def _starting(self) -> Future[Server]:
         """A future remembers a failure too, so a server that will not start is tried once."""
         with ThreadPoolExecutor(1) as pool:
-            return pool.submit(self.enter_context, self._serve())
+            return pool.submit(self.enter_context, self._serve(speculate="off"))
+
+    @cached_property
+    def _smaller(self) -> Server:
+        """It drafts by n-grams, and its device holds one long prompt."""
+        self.close()  # the other server has most of the card's memory
+        tokens = self._setup.prompt + 32
+        return self.enter_context(self._serve(device_cache_tokens=tokens, speculate="ngram"))
+
+    @cached_property
+    def _undrafted_rate(self) -> float:
+        return self._short_rate(self._server, temperature=2)
+
+    def _short_rate(self, server: Server, **extra: Any) -> float:
+        return self._rate(server, 16, min(self._setup.reply, self._setup.prompt), **extra)
+
+    def _rate(self, server: Server, prompt: int, reply: int, **extra: Any) -> float:
+        runs = [self._ask(server, self._fresh(prompt), reply, **extra) for _ in range(3)]
+        return (reply - 1) / statistics.median(run.last - run.first for run in runs)
 
     def _serve(self, **settings: object) -> Server:
         s = self._setup
@@ -91,6 +115,6 @@ class Served(ExitStack):
     def _fresh(self, length: int) -> list[int]:
         return random_prompt(length, self._setup.vocabulary)
 
-    def _ask(self, server: Server, prompt: list[int], tokens: int = 1) -> Timing:
+    def _ask(self, server: Server, prompt: list[int], tokens: int = 1, **extra: Any) -> Timing:
         server.settle()
-        return complete(server.url, [prompt], tokens)[0]
+        return complete(server.url, [prompt], tokens, **extra)[0]

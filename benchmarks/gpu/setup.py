@@ -25,6 +25,16 @@ class Setup:
     block_bytes: int
     """How much memory a bandwidth measurement moves."""
     repeats: int
+    experts: tuple[int, int, int, int]
+    """How many there are, how many a token chooses, and each one's outputs and inputs."""
+    routed: int
+    """Tokens in a prefill of the experts."""
+    latent: tuple[int, int, int]
+    """Heads, and the sizes of a latent and a key."""
+    adapters: int
+    samples: int
+    prefix: int
+    """The length of the prompt that the samples share."""
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -79,6 +89,12 @@ LLAMA_8B = Setup(
     prompt=8192,
     block_bytes=2 << 30,
     repeats=5,
+    experts=(128, 8, 1536, 2048),  # Qwen3-30B-A3B
+    routed=8192,
+    latent=(16, 512, 64),  # DeepSeek-V3 over eight ranks
+    adapters=8,
+    samples=32,
+    prefix=4096,
 )
 
 TOY = Setup(
@@ -97,4 +113,10 @@ TOY = Setup(
     prompt=128,
     block_bytes=4 << 20,
     repeats=1,
+    experts=(3, 2, 32, 32),
+    routed=4,
+    latent=(2, 32, 16),
+    adapters=1,
+    samples=2,
+    prefix=128,
 )

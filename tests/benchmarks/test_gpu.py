@@ -11,7 +11,7 @@ def test_the_rehearsal_runs_every_row():
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     rows = json.loads(result.stdout.splitlines()[-1])["rows"]
-    assert [row["status"] for row in rows] == ["ran"] * 17
+    assert [row["status"] for row in rows] == ["ran"] * 33
 
 
 def test_a_row_is_met_missed_or_failed():

@@ -7,12 +7,14 @@ import pytest
 import torch
 
 from tests.support.core import open_core
+from tests.support.families import make_model, save
 from tests.support.models import expected_logprobs, prompt, save_tiny_model
 
 GPU = torch.cuda.is_available()
 SETTINGS = {"device": "cuda" if GPU else "cpu", "max_num_seqs": 16, "max_num_batched_tokens": 256}
 # A GPU rounds activations to bfloat16, and its products' order depends on the batch.
 MEAN_ERROR, MAX_ERROR = (0.03, 0.25) if GPU else (0.002, 0.01)
+only_in_full_on_a_cpu = (lambda test: test) if GPU else pytest.mark.full
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +54,34 @@ async def test_graphs_match_eager_steps(model):
             answers.append([await core.generate(prompt(n, n), 40) for n in (3, 900)])
             await assert_matches_transformers(model, core, [prompt(20 + n, n) for n in range(11)])
     assert answers[0] == answers[1]
+
+
+FEATURES = {
+    "experts": ("granitemoe", {}),
+    "latents": ("deepseek_v3", {}),
+    "int4": ("qwen3", {"quantization": "int4", "kv_cache_dtype": "int4"}),
+    "fp8": ("mixtral", {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
+}
+
+
+@only_in_full_on_a_cpu
+@pytest.mark.parametrize("feature", FEATURES)
+async def test_each_feature_replays_as_it_runs_eagerly(tmp_path, feature):
+    family, settings = FEATURES[feature]
+    folder, answers = save(make_model(family), tmp_path), []
+    for eager in (True, False):
+        async with open_core(folder, enforce_eager=eager, **SETTINGS, **settings) as core:
+            answers.append([await core.generate(prompt(n, n), 30) for n in (3, 200)])
+    assert answers[0] == answers[1]
+
+
+@only_in_full_on_a_cpu
+async def test_samples_of_one_prompt_share_it_under_replay(model):
+    """They end one by one, so the same graphs meet different sets."""
+    async with open_core(model, **SETTINGS) as core:
+        await assert_matches_transformers(
+            model, core, [prompt(900) + prompt(5, seed) for seed in range(16)]
+        )
 
 
 @pytest.mark.parametrize("tier", ["host", "disk"])
