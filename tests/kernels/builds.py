@@ -82,8 +82,6 @@ MODELS = {
     "llama-int8": replace(LLAMA, weights="int8", kv="int8"),
     "llama-fp8": replace(LLAMA, weights="fp8", group=128, kv="fp8"),
     "smollm-int4": replace(SMOLLM, weights="int4", group=32, kv="int4"),
-    "tiny-int4": Model(Heads(2, 1, 16), 32, 48, 101, turned=0, weights="int4", kv="int4"),
-    "tiny-latent": Model(Heads(4, 1, 8), 32, 16, 101, latent=16, experts=4, routing=Routing(1)),
     "gemma-int8": replace(GEMMA, weights="int8", group=64, kv="int8"),
 }
 

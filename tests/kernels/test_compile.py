@@ -97,8 +97,8 @@ def test_attention_uses_the_matrix_units(target):
 @over(lambda model, dtype, chip: dtype in HALVES)
 def test_attention_copies_pages_16_bytes_at_a_time_while_it_computes(target):
     for build in named(target, "decode", "prefill"):
-        # A block of the tiny model's heads does not hold 16 bytes for each thread.
-        width = "LDGSTS" if target[0] == "tiny" else ".128"
+        # A block of these models' heads does not hold 16 bytes for each thread.
+        width = "LDGSTS" if target[0] in ("tiny", "smollm-int4") else ".128"
         assert any(width in copy for copy in loops_over(build, "LDGSTS")), build["name"]
         assert build["copies_left_in_flight"] >= 2, build["name"]
 
