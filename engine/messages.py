@@ -440,6 +440,8 @@ class LoadWeights(Message):
 
 class ReceiveWeights(Message):
     broadcast: Broadcast
+    place: tuple[int, int] = (0, 1)
+    """This replica's position among those that are up now, and their number."""
 
 
 class Sleep(Message):

@@ -192,8 +192,10 @@ class Members(dict[int, Member]):
             self._dispatcher.isolate()
         if isinstance(question, m.GetStats):
             poll.alarm = asyncio.get_running_loop().call_later(STATS_SECONDS, self._hurry, poll)
-        for index in poll.waiting:
-            self[index].supervisor.send(question)
+        for position, index in enumerate(sorted(poll.waiting)):
+            if poll.is_command and isinstance(question.order, m.ReceiveWeights):
+                question.order.place = position, len(poll.waiting)
+            self[index].supervisor.send(question)  # which encodes it at once
 
     def _hurry(self, poll: Poll) -> None:
         poll.overdue = True
