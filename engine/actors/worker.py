@@ -40,7 +40,6 @@ class Worker(NamedTuple):
 @contextlib.asynccontextmanager
 async def open_worker(start: m.Start, device: Device | None) -> AsyncIterator[Worker]:
     loaded = await load_model(start, partial(load, start.config, Path(start.folder), device))
-    loaded.steward.place = start.replica.index, start.replica.count
     started = time.perf_counter()
     tiers = await open_tiers(start.config, loaded)
     loaded.seconds["tiers"] = time.perf_counter() - started

@@ -41,7 +41,7 @@ class Steward:
         self._sources: list[Path] | None = None
         self._asleep = False
         self.place = 0, 1
-        """Its index among the receivers of a broadcast, and their number."""
+        """Its index among its replica's devices, and their number. Each receives a broadcast."""
         self._rebase_tower()
 
     @property
@@ -91,8 +91,10 @@ class Steward:
                 self._bank.unload(number)
             case m.LoadWeights(source):
                 self._load(Path(source))
-            case m.ReceiveWeights(broadcast):
-                self._update(receive(broadcast, *self.place, self._device.ops.device), {})
+            case m.ReceiveWeights(broadcast, (replica, replicas)):
+                rank, ranks = self.place
+                place = replica * ranks + rank, replicas * ranks
+                self._update(receive(broadcast, *place, self._device.ops.device), {})
             case m.Sleep() if not self._asleep:
                 self._runner.drop_graphs()
                 self._asleep = True

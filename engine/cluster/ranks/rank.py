@@ -79,8 +79,7 @@ class Rank:
         self.loaded = loaded = await load_model(start, partial(self._load, start, join))
         shard, device = self._shard, loaded.device
         steward, page_bytes = loaded.steward, loaded.runner.pages.shape[1]
-        replica, ranks = start.replica, shard.devices
-        steward.place = replica.index * ranks + join.rank, replica.count * ranks
+        steward.place = join.rank, shard.devices
         sizes = await asyncio.to_thread(share_tiers, start.config, shard, device, page_bytes)
         tiers = await open_tiers(sizes.config, loaded)
         state = steward.root, steward.weights, steward.holdings()
