@@ -123,7 +123,7 @@ def add_words(_: Any, tile: Any, x: Any, stride: Any, codes: Any) -> Typed:
 
     def emit(_context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
         sums, lanes = cgutils.unpack_tuple(b, args[0]), tile.dtype.lanes
-        rows = [b.bitcast(at, unit.as_pointer()) for at in _row_pointers(b, *args[1:3], tile)]
+        rows = [b.bitcast(at, unit.as_pointer()) for at in _row_pointers(b, args[1], args[2], tile)]
         for index, across in enumerate(decode(b, args[3], _bits(codes), lanes)):
             down = (_spread(b, b.load(b.gep(row, [I32(index)])), lanes) for row in rows)
             sums = [_add_product(b, *row, across) for row in zip(sums, down, strict=True)]
@@ -154,7 +154,7 @@ def without_zeros(_: Any, tile: Any, x: Any, sums: Any, stride: Any, zeros: Any)
         lanes = tile.dtype.lanes
         floats, integers = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
         across = b.fneg(b.uitofp(_read(b, args[4], I8, lanes), floats))
-        down = (_spread(b, b.load(at), lanes) for at in _row_pointers(b, *args[2:4], tile))
+        down = (_spread(b, b.load(at), lanes) for at in _row_pointers(b, args[2], args[3], tile))
         dots = (b.sitofp(b.bitcast(v, integers), floats) for v in cgutils.unpack_tuple(b, args[0]))
         return _tile_of(b, (_call(b, "fma", across, *row) for row in zip(down, dots, strict=True)))
 
@@ -178,7 +178,10 @@ def times(_: Any, tile: Any, factors: Any, stride: Any) -> Typed:
     """A tile with a factor for each row."""
 
     def emit(_context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
-        by = (_spread(b, b.load(at), tile.dtype.lanes) for at in _row_pointers(b, *args[1:], tile))
+        by = (
+            _spread(b, b.load(at), tile.dtype.lanes)
+            for at in _row_pointers(b, args[1], args[2], tile)
+        )
         return _tile_of(b, map(b.fmul, cgutils.unpack_tuple(b, args[0]), by))
 
     return tile(tile, factors, types.int64), emit
