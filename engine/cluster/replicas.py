@@ -119,7 +119,8 @@ class Replicas:
     async def add(self, prefill: bool) -> int:
         """Returns the new replica's number once it serves. It goes on if the caller leaves."""
         if prefill and not self._config.has_peers:
-            raise InvalidRequest("a prefill replica cannot join with disable_peer_fetch", "role")
+            cause = "disable_peer_fetch, or with tp or pp on Ray"
+            raise InvalidRequest(f"no pages move with {cause}, so none can prefill", "role")
         return await asyncio.shield(self._begin(self._add(prefill)))
 
     async def remove(self, index: int) -> None:

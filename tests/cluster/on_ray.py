@@ -171,6 +171,28 @@ def ranks_on_two_nodes(model):
     return {"prompt": prompt(100), "tokens": cold.tokens, "logprobs": cold.logprobs}
 
 
+def forsaken(model):
+    """A front attaches, and is never heard from again."""
+    import ray
+
+    from engine.cluster.on_ray import groups, hosts
+
+    class Hasty(hosts.ReplicaHost):
+        def __init__(self, name):
+            hosts.POLL_SECONDS, hosts._LEASE_SECONDS, hosts._FORSAKEN_SECONDS = 0.1, 2, 1
+            super().__init__(name)
+
+    start_node(1, head=True)
+    groups.connect()
+    groups.create(name := groups.Name("ours", 0), [{"CPU": 1}], shared=True)
+    options = groups.in_bundle(groups.find(name), 0)
+    host = ray.remote(Hasty).options(**options, lifetime="detached").remote(str(name))
+    ray.get(host.attach.remote("engine.actors.core_main"))
+    before = len(cores_under(os.getpid()))
+    until(lambda: not groups.find_all("ours"))
+    return [before, len(cores_under(os.getpid()))]
+
+
 def main(scenario, model, home):
     assert [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup] == ["lo"]
     assert not psutil.net_connections(), "this is not a network namespace of its own"

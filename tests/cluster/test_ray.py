@@ -60,5 +60,10 @@ def test_what_cannot_be_done_is_refused_with_its_cause(play):
 
 
 @pytest.mark.full
+def test_a_shared_replica_ends_when_its_last_front_has_died(play):
+    assert play("forsaken") == [1, 0]
+
+
+@pytest.mark.full
 def test_a_further_rank_runs_in_its_replicas_placement_group(play):
     assert "max_model_len 5000" in play("further_rank")
