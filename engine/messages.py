@@ -53,7 +53,6 @@ class Replica(msgspec.Struct, frozen=True):
     """A core's place among its peers."""
 
     index: int = 0
-    count: int = 1
     sockets: str | None = None
     """The folder in which it listens for them, and reaches them."""
     placement: str | None = None

@@ -140,8 +140,7 @@ class Replicas:
         self._supervising[member.index] = asyncio.create_task(member.supervisor.run())
 
     async def _load(self, member: Member) -> m.Ready:
-        place = self._site.place(member.index, len(self._members))
-        start = msgspec.structs.replace(self._start, replica=place)
+        start = msgspec.structs.replace(self._start, replica=self._site.place(member.index))
         member.ready = await member.supervisor.load(start)
         return member.ready
 

@@ -22,7 +22,7 @@ class Site(Protocol):
 
     def spawner(self, replica: int) -> Spawn: ...
 
-    def place(self, replica: int, count: int) -> m.Replica: ...
+    def place(self, replica: int) -> m.Replica: ...
 
     def machine(self, replica: int) -> str: ...
 
@@ -51,8 +51,8 @@ class ThisMachine:
     def spawner(self, replica: int) -> Spawn:
         return Child.spawn
 
-    def place(self, replica: int, count: int) -> m.Replica:
-        return m.Replica(replica, count, self._sockets)
+    def place(self, replica: int) -> m.Replica:
+        return m.Replica(replica, self._sockets)
 
     def machine(self, replica: int) -> str:
         return socket.gethostname()

@@ -85,8 +85,8 @@ class RayCluster:
 
         return spawn
 
-    def place(self, replica: int, count: int) -> m.Replica:
-        return m.Replica(replica, count, placement=str(self._names[replica]))
+    def place(self, replica: int) -> m.Replica:
+        return m.Replica(replica, placement=str(self._names[replica]))
 
     def machine(self, replica: int) -> str:
         return self._machines.get(replica, "")
