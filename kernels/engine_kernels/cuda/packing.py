@@ -136,7 +136,7 @@ def unpack(
     `terms` points to each output's first.
     """
     HALF: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float16
-    zero = tl.zeros((1, 1), tl.int32)
+    ZEROS: tl.constexpr = terms is not None and not LAYOUT.paired
     if terms is not None:
         # Planes that are sure to have one term ask for it in the same words, and it is read once.
         if LAYOUT.span % LAYOUT.step == 0 or LAYOUT.span >= LAYOUT.inputs:
@@ -151,12 +151,15 @@ def unpack(
             zero, ratio = term << 24 >> 24, (term & -0x100).to(tl.float32, bitcast=True).to(DTYPE)
 
     if LAYOUT.format == "int4":
-        bias = (zero + 8 + counting(HALF)).to(tl.int16).to(HALF, bitcast=True)
-        weights = biased(words, 4 * PLANE, 15, HALF) - bias
+        weights = biased(words, 4 * PLANE, 15, HALF)
+        if ZEROS:
+            weights -= (zero + 8 + counting(HALF)).to(tl.int16).to(HALF, bitcast=True)
+        else:  # Anything but a literal here sends the weights through shared memory.
+            weights -= 8 + (1024 if tl.float16 == HALF else 128)
     elif LAYOUT.format == "int8":
         weights = from_int8(words, PLANE, HALF)
-        if terms is not None:
-            weights -= zero.to(tl.float32).to(HALF)
+        if ZEROS:  # From 1.5 * 2**23, float32 counts in ones both ways.
+            weights -= ((zero + 0x4B400000).to(tl.float32, bitcast=True) - 1.5 * 2**23).to(HALF)
     else:
         weights = from_fp8(words, PLANE, HALF)
     weights = weights.to(DTYPE)
