@@ -16,10 +16,17 @@ WEATHER = {"name": "get_weather", "description": "The weather in a city now", "p
 TOOLS = [{"type": "function", "function": WEATHER}]
 
 
-@pytest.mark.parametrize("name", [GRANITE, "HuggingFaceTB/SmolLM2-1.7B-Instruct"])
-def test_logprobs_match_and_a_tool_loop_ends_in_an_answer(name):
+@pytest.mark.parametrize(
+    ("name", "dtype", "mean", "most"),
+    [
+        # Rounding KV can tip a close choice of experts, so only float32 can be held to a bound.
+        (GRANITE, "float32", 0.001, 0.001),
+        ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "auto", 0.003, 0.06),
+    ],
+)
+def test_logprobs_match_and_a_tool_loop_ends_in_an_answer(name, dtype, mean, most):
     messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
-    with serve(name, max_model_len=2048) as server, client(server) as api:
+    with serve(name, dtype=dtype, max_model_len=2048) as server, client(server) as api:
         create = api.chat.completions.create
         (sampled,) = create(
             model="m",
@@ -38,5 +45,5 @@ def test_logprobs_match_and_a_tool_loop_ends_in_an_answer(name):
     expected = expected_logprobs(name, sampled.prompt_token_ids, sampled.token_ids)
     errors = (expected - torch.tensor([t.logprob for t in sampled.logprobs.content])).abs()
     print(f"{name}: mean {errors.mean():.4f}, max {errors.max():.4f}")
-    assert errors.mean() < 0.003
-    assert errors.max() < 0.06
+    assert errors.mean() < mean
+    assert errors.max() < most
