@@ -63,6 +63,16 @@ async def test_busy_experts_are_copied_in_the_middle_of_a_reply(tmp_path, more):
     assert stats.tokens_by_rank == [2 * (53 + 4) + 20, 20]
 
 
+@pytest.mark.full
+async def test_a_quantized_experts_copy_gives_what_the_expert_does(tmp_path):
+    (file := tmp_path / "copies.json").write_text('{"1": [[], [0, 1]]}')
+    folder, answers = save(lopsided(), tmp_path), []
+    for settings in ({}, {"expert_placement": file}):
+        async with split_core(folder, EP, quantization="int4", **settings) as core:
+            answers.append(await core.generate(DOCUMENT, 4))
+    assert answers[1].logprobs == pytest.approx(answers[0].logprobs, abs=0.001)
+
+
 def test_copies_go_where_they_even_the_load_and_nowhere_else():
     homes = [range(2), range(2, 4), range(4, 6)]
     assert choose_copies([90, 0, 0, 0, 0, 0], homes, [1, 1, 1]) == [[], [0], [0]]

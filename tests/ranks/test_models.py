@@ -4,15 +4,18 @@ import asyncio
 import json
 
 import pytest
+import torch
 
 from engine import EngineError
 from engine import messages as m
 from engine.cluster.ranks import splits
 from engine.config import make_config
+from engine.models.loader import cut
 from tests.ranks.layouts import EP, PP, TP, split_core
 from tests.support.adapters import save_lora, save_prompt_adapter
 from tests.support.families import FAMILIES, make_model, save
 from tests.support.models import logprob_error, prompt
+from tests.support.weights import some_quantized
 
 pytestmark = pytest.mark.usefixtures("ranks")
 
@@ -64,7 +67,10 @@ async def test_a_rank_holds_only_its_shard_and_knows_the_whole_digest(tiny, rank
 
 @pytest.mark.parametrize(
     ("family", "layout"),
-    [("llama", TP | PP), pytest.param("phi3", TP, marks=pytest.mark.full), ("deepseek_v3", TP)],
+    [
+        ("llama", TP | PP),
+        *(pytest.param(family, TP, marks=pytest.mark.full) for family in ("phi3", "deepseek_v3")),
+    ],
     ids=str,
 )
 async def test_adapters_are_split_with_their_modules(tmp_path, family, layout):
@@ -133,6 +139,23 @@ async def test_the_cpu_kernels_run_quantized_shards(tmp_path, quantization):
             answer = await core.generate(DOCUMENT, 1, prompt_logprobs=0)
         scores.append([entry.logprob for entry in answer.outputs[0].prompt_logprobs])
     assert sum(abs(a - b) for a, b in zip(*scores, strict=True)) / len(scores[0]) < 0.05
+
+
+def test_a_weight_whose_groups_cannot_be_cut_is_refused_by_name():
+    weight = some_quantized("int4", 16, 128, group=32, order=True)
+    with pytest.raises(EngineError, match=r"down_proj: .* activation order"):
+        cut({"down_proj": weight}, splits.columns(128, 1, 2), None)
+
+
+@pytest.mark.full
+@pytest.mark.skipif(
+    torch.cuda.is_available(), reason="the kernels are interpreted only without one"
+)
+async def test_the_cuda_kernels_take_shards(tmp_path):
+    model, tokens = make_model("mixtral", num_hidden_layers=1), prompt(5)
+    settings = {"kernels": "cuda", "enforce_eager": True}
+    async with split_core(save(model, tmp_path), EP, **settings) as core:
+        assert logprob_error(model, tokens, await core.generate(tokens, 2)) < 0.001
 
 
 async def test_random_weights_are_the_same_on_any_stage(tiny):
