@@ -44,7 +44,7 @@ def complete(
         async with aiohttp.ClientSession(url, connector=connector, timeout=timeout) as session:
             async with session.get("/v1/models") as reply:
                 model = (await reply.json())["data"][0]["id"]
-            body = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+            body: dict[str, Any] = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
             body |= {"stream": True, "stream_options": {"include_usage": True}, **extra}
             pairs = zip(prompts, cycle(models or [model]))
             bodies = [{"prompt": prompt, "model": name} | body for prompt, name in pairs]

@@ -10,6 +10,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from benchmarks.chart import draw
 from benchmarks.comparison import Row, alternate, compare, show
@@ -156,7 +157,7 @@ class Suite:
 
     def sampling(self) -> Iterator[Row]:
         """Prompts are short, so that decoding is nearly all that is timed."""
-        variants: dict[str, dict[str, object]] = {
+        variants: dict[str, dict[str, Any]] = {
             "greedy": {},
             "top-p": {"temperature": 1.0, "top_p": 0.9},
             "JSON schema": {"structured_outputs": {"json": _PEOPLE}},

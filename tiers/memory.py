@@ -1,5 +1,6 @@
 """How much memory this process may still use."""
 
+import ctypes
 from pathlib import Path
 
 import psutil
@@ -40,3 +41,9 @@ def _room_in(folder: Path, limit: str, usage: str, reclaimable: str) -> int | No
     except (OSError, ValueError):  # no such group, or a limit of "max"
         return None
     return max(0, room + int(stats.get(reclaimable, 0)))
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what large temporaries have freed, which after loading is hundreds of MiB."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

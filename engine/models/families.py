@@ -26,9 +26,11 @@ class Family(NamedTuple):
 def _llama(c: Json) -> Json:
     if c.get("rope_interleaved"):
         raise ValueError("rope_interleaved is not supported")
+    if (activation := c.get("hidden_act", "silu")) not in ("silu", "gelu_pytorch_tanh"):
+        raise ValueError(f"hidden_act {activation!r} is not supported")
     bias = bool(c.get("attention_bias"))
     fields = {"qkv_bias": bias, "out_bias": bias, "mlp_bias": bool(c.get("mlp_bias"))}
-    return fields | {"activation": c.get("hidden_act", "silu")}
+    return fields | {"activation": activation}
 
 
 def _mistral(c: Json) -> Json:
@@ -56,7 +58,7 @@ def _gemma2(c: Json, period: int = 2) -> Json:
     if c.get("use_bidirectional_attention"):
         raise ValueError("use_bidirectional_attention is not supported")
     return {
-        **_llama(c),
+        **_llama(c | {"hidden_act": "silu"}),  # a stale field in Gemma's configs
         **_windows(c, (index for index in _layers(c) if (index + 1) % period)),
         "activation": c.get("hidden_activation", "gelu_pytorch_tanh"),
         "post_norms": True,

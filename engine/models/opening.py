@@ -20,6 +20,7 @@ from engine.models.quantization import Quantizer
 from engine.models.shard import WHOLE, Shard
 from engine.vision.families import Names, family_of
 from engine_kernels.ops import Ops
+from tiers.memory import return_freed_memory
 
 
 class Tower(Protocol):
@@ -84,6 +85,7 @@ def _open_native(
     else:
         loader.checkpoint.skip(*names.tower)
     loader.finish()
+    return_freed_memory()
     summary = f"native {config.fields['model_type']}"
     summary += " without its vision tower" if family and not tower else ""
     return Opened(model, loader, length, summary, tower)
@@ -107,6 +109,7 @@ def _open_foreign(
     except Unfit as error:
         raise EngineError(f"{reason}, and {name} cannot run on paged attention: {error}") from error
     loader.finish()
+    return_freed_memory()
     return Opened(model, loader, length, f"{name}, since {reason}")
 
 

@@ -115,7 +115,9 @@ def score_factor(config: dict[str, Any]) -> float:
 
 
 def _spelled_out(config: dict[str, Any]) -> dict[str, Any]:
-    settings = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+    settings: dict[str, Any] = {
+        name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")
+    }
     for spelling in ("rope_parameters", "rope_scaling"):  # an override may use the older one
         given = dict(config.get(spelling) or {})
         if kind := given.pop("type", None):

@@ -56,7 +56,7 @@ async def test_a_missing_misshapen_or_unexpected_tensor(folder, name, tensor):
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"rope_parameters": {"rope_type": "spiral", "factor": 2.0}}, "spiral"),
         ({"partial_rotary_factor": 0.3}, "partial_rotary_factor"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
     ],
 )
 async def test_a_config_that_the_decoder_cannot_honour(folder, change, named):

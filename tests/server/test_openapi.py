@@ -1,6 +1,7 @@
 """The OpenAPI document, against the application that it describes."""
 
 import re
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
@@ -22,6 +23,8 @@ async def http():
 
 class Stopped:
     healthy = False
+    adapters = SimpleNamespace(names=[])
+    rollouts = SimpleNamespace(refusal=None, pause=None, resume=None, sleep=None, wake=None)
 
 
 @pytest.fixture

@@ -87,7 +87,7 @@ class CpuOps(Products, Paged):
         return y
 
     def store_choices(self, choices: Tensor, pages: Tensor, batch: Batch) -> None:
-        where = batch.slots, pages, pages.stride(0), *pages.shape[1:]
+        where = batch.slots, pages, pages.stride(0), pages.shape[1], pages.shape[2]
         self._for_rows(routing.store_choices, choices, choices, *where)
 
     def sample(self, logits: Tensor, how: Sampling, tokens: Tensor, logprobs: Tensor) -> None:
