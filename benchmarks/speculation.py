@@ -42,10 +42,10 @@ QUOTING = [
     f"Copy this JSON exactly.\n\n{RECORD}",
 ]
 EDITING = [
-    f"Rename the variable `total` to `revenue`, and give the whole function.\n\n{CODE}",
+    f"```python\n{CODE}\n```\n\nRewrite this function with `invoice` in place of `order`.",
     "Correct the spelling in this text.\n\n"
     + NOTICE.replace("library", "libary").replace("returned", "retruned").replace("meet", "meat"),
-    f"Change the office to Oslo, and give the whole JSON.\n\n{RECORD}",
+    f"{RECORD}\n\nMarta has moved to the Oslo office and is now a director. Give the updated JSON.",
 ]
 CHAT = [
     "Why is the sky blue?",
@@ -114,42 +114,33 @@ def _chats(questions: list[str], count: int) -> list[list[Any]]:
     return [[[{"role": "user", "content": text}]] for text in islice(cycle(questions), count)]
 
 
-async def lookup(options: argparse.Namespace) -> list[Row]:
-    workloads = {"quoting": QUOTING, "editing": EDITING, "chat": CHAT}
+async def lookup(options: argparse.Namespace) -> AsyncIterator[Row]:
     async with open_pair(options.model, "ngram") as pair:
-        return [
-            await pair.contest(
-                f"ngram, {name}", _chats(texts, options.rounds), max_tokens=options.tokens
-            )
-            for name, texts in workloads.items()
-        ]
+        for name, texts in {"quoting": QUOTING, "editing": EDITING, "chat": CHAT}.items():
+            chats = _chats(texts, options.rounds)
+            yield await pair.contest(f"ngram, {name}", chats, max_tokens=options.tokens)
 
 
-async def misses(options: argparse.Namespace) -> list[Row]:
+async def misses(options: argparse.Namespace) -> AsyncIterator[Row]:
     """At so high a temperature, tokens are all but random. A few percent needs many pairs."""
-    noise = {"temperature": 100, "top_k": 0, "top_p": 1, "ignore_eos": True, "max_tokens": 16}
+    noise = {"temperature": 100, "top_k": 0, "top_p": 1, "ignore_eos": True, "max_tokens": 12}
     async with open_pair(options.model, "ngram") as pair:
-        return [
-            await pair.contest(
-                f"ngram, no hits, {streams} at once",
-                [[random_prompt(4, 256) for _ in range(streams)] for _ in range(pairs)],
-                **noise,
-            )
-            for streams, pairs in ((1, options.pairs), (8, options.pairs // 4 + 1))
-        ]
+        for streams, pairs in (1, options.pairs), (8, options.pairs // 3 + 1):
+            rounds = [[random_prompt(2, 256) for _ in range(streams)] for _ in range(pairs)]
+            yield await pair.contest(f"ngram, no hits, {streams} at once", rounds, **noise)
 
 
-async def model(options: argparse.Namespace) -> list[Row]:
+async def model(options: argparse.Namespace) -> AsyncIterator[Row]:
+    chats, tokens = _chats(CHAT, options.rounds), options.tokens // 2
     async with open_pair(options.large_model, options.draft_model) as pair:
-        return [
-            await pair.contest(
-                f"draft model, chat at temperature {temperature}",
-                _chats(CHAT, options.rounds),
-                max_tokens=options.tokens // 2,
-                temperature=temperature,
-            )
-            for temperature in options.temperatures
-        ]
+        for temperature in options.temperatures:
+            name = f"draft model, chat at temperature {temperature}"
+            yield await pair.contest(name, chats, max_tokens=tokens, temperature=temperature)
+
+
+async def report(rows: AsyncIterator[Row], as_json: bool) -> None:
+    async for row in rows:
+        show([row], as_json)
 
 
 def main() -> None:
@@ -160,13 +151,13 @@ def main() -> None:
     parser.add_argument("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=3, help="each has another prompt")
-    parser.add_argument("--pairs", type=int, default=16, help="of runs with no hits")
+    parser.add_argument("--pairs", type=int, default=24, help="of runs with no hits")
     parser.add_argument("--tokens", type=int, default=80, help="the large model makes half")
     parser.add_argument("--temperatures", nargs="+", type=float, default=[0, 0.7])
     parser.add_argument("--json", action="store_true", help="print each row as JSON")
     options = parser.parse_args()
     for part in options.only:
-        show(asyncio.run(parts[part](options)), options.json)
+        asyncio.run(report(parts[part](options), options.json))
 
 
 if __name__ == "__main__":
