@@ -104,7 +104,9 @@ async def open_pair(model: str, speculate: str) -> AsyncIterator[Pair]:
     settings: dict[str, Any] = {"host_cache": 0, "disk_cache": 0, "device_cache_tokens": 4096}
     engines = [Engine(model, speculate=each, **settings) for each in (speculate, "off")]
     async with contextlib.AsyncExitStack() as stack:
-        await asyncio.gather(*map(stack.enter_async_context, engines))
+        async with asyncio.TaskGroup() as starting:
+            for engine in engines:
+                starting.create_task(stack.enter_async_context(engine))
         for engine in engines:
             await engine.generate("Once upon", SamplingParams(max_tokens=4, ignore_eos=True))
         yield Pair(*engines)
