@@ -1,0 +1,47 @@
+"""Drafts beside the features that change what a step computes."""
+
+import asyncio
+
+import pytest
+import transformers
+
+from engine.messages import Steering
+from tests.support.adapters import save_lora
+from tests.support.core import open_core
+from tests.support.models import prompt
+from tests.vision.seeing import Seer, noise, prepared
+
+pytestmark = pytest.mark.usefixtures("eager")
+
+
+async def is_unchanged(model, speculate, work):
+    async with open_core(model) as core:
+        expected = await work(core)
+    async with open_core(model, speculate=speculate) as core:
+        return await work(core) == expected and (await core.settle()).accepted_tokens > 0
+
+
+async def test_an_adapter_beside_the_base_model(tiny, tmp_path):
+    save_lora(transformers.AutoModelForCausalLM.from_pretrained(tiny), tmp_path)
+
+    async def work(core):
+        adapters = None, await core.load_adapter(1, tmp_path)
+        return await asyncio.gather(*(core.generate(prompt(9), 30, adapter=a) for a in adapters))
+
+    assert await is_unchanged(tiny, tiny, work)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("drafter", ["ngram", "itself"])
+async def test_an_image_whose_positions_have_several_axes(tmp_path, drafter):
+    seer = Seer("qwen2_5_vl", tmp_path)
+    chat = prepared(seer.chats(), "See ", noise(61, 35))
+    options = {
+        "temperature": 0,
+        "steering": Steering(logit_bias={5: 9.0} if drafter == "ngram" else {}),
+    }
+
+    def work(core):
+        return core.generate(chat.tokens, 40, media=chat.media, **options)
+
+    assert await is_unchanged(tmp_path, "ngram" if drafter == "ngram" else tmp_path, work)
