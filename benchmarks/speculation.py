@@ -62,9 +62,10 @@ class Pair:
     async def contest(self, name: str, rounds: list[list[Any]], **settings: Any) -> Row:
         """Each round's prompts are sent at once."""
         rates: dict[Engine, list[float]] = {engine: [] for engine in self._engines}
+        settings.setdefault("temperature", 0)
         before = await self._engines[0].stats()
         for turn, prompts in enumerate(rounds):
-            params, replies = SamplingParams(seed=turn, **{"temperature": 0} | settings), []
+            params, replies = SamplingParams(seed=turn, **settings), []
             for engine in self._engines[:: -1 if turn % 2 else 1]:
                 rate, tokens = await _decode(engine, prompts, params)
                 rates[engine].append(rate)

@@ -14,21 +14,22 @@ from tests.vision.seeing import Seer, noise, prepared
 pytestmark = pytest.mark.usefixtures("eager")
 
 
-async def is_unchanged(model, speculate, work):
+async def unchanged(model, speculate, work):
     async with open_core(model) as core:
         expected = await work(core)
     async with open_core(model, speculate=speculate) as core:
-        return await work(core) == expected and (await core.settle()).accepted_tokens > 0
+        assert await work(core) == expected
+        return await core.settle()
 
 
 async def test_an_adapter_beside_the_base_model(tiny, tmp_path):
     save_lora(transformers.AutoModelForCausalLM.from_pretrained(tiny), tmp_path)
 
     async def work(core):
-        adapters = None, await core.load_adapter(1, tmp_path)
+        adapters = None, await core.load_adapter(tmp_path)
         return await asyncio.gather(*(core.generate(prompt(9), 30, adapter=a) for a in adapters))
 
-    assert await is_unchanged(tiny, tiny, work)
+    assert (await unchanged(tiny, tiny, work)).accepted_tokens > 20
 
 
 @pytest.mark.full
@@ -44,4 +45,6 @@ async def test_an_image_whose_positions_have_several_axes(tmp_path, drafter):
     def work(core):
         return core.generate(chat.tokens, 40, media=chat.media, **options)
 
-    assert await is_unchanged(tmp_path, "ngram" if drafter == "ngram" else tmp_path, work)
+    stats = await unchanged(tmp_path, "ngram" if drafter == "ngram" else tmp_path, work)
+    # A draft model does not see the image, so a random one is never right.
+    assert (stats.accepted_tokens if drafter == "ngram" else stats.drafted_tokens) > 10

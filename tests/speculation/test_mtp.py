@@ -113,10 +113,11 @@ async def test_it_goes_on_rightly_from_accepted_drafts(reference, monkeypatch):
         reference.check(tokens, drafts, origin=0)
 
 
-async def test_after_a_hit_it_begins_where_the_model_does_and_it_wakes(reference, drafted):
-    async with open_core(reference.folder, speculate="mtp", **SETTINGS) as core:
-        for order in (m.Sleep(), m.Wake()):
-            await core.ask(lambda request, order=order: m.Command(request, order))
+@pytest.mark.parametrize("kernels", ["cpu", "reference"])
+async def test_after_a_hit_it_begins_where_the_model_does_and_it_wakes(reference, drafted, kernels):
+    async with open_core(reference.folder, speculate="mtp", kernels=kernels, **SETTINGS) as core:
+        await core.command(m.Sleep())
+        await core.command(m.Wake())
         await core.generate(prompt(40), 1)
         assert (await core.generate(prompt(40), 7)).cached == {"device": 32}
     assert drafted

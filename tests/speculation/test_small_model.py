@@ -28,11 +28,6 @@ def read(monkeypatch):
     return counts
 
 
-async def command(core, order):
-    answer = await core.ask(lambda request: m.Command(request, order))
-    assert answer.error is None
-
-
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"top_p": 0.9}])
 async def test_a_model_that_drafts_for_itself_is_always_right(tiny, sampling):
     async with open_core(tiny, speculate=tiny, max_num_seqs=1) as core:
@@ -77,12 +72,12 @@ async def test_it_sleeps_and_wakes_and_outlives_an_update(tiny, near):
         updated = await core.generate(prompt(40), 40)
     async with open_core(tiny, speculate=tiny) as core:
         before = await core.generate(prompt(40), 40)
-        await command(core, m.Sleep())
-        await command(core, m.Wake())
+        await core.command(m.Sleep())
+        await core.command(m.Wake())
         assert await core.generate(prompt(40), 40) == before
         stats = await core.settle()
         assert stats.accepted_tokens == stats.drafted_tokens > 50
-        await command(core, m.LoadWeights(str(near)))
+        await core.command(m.LoadWeights(str(near)))
         assert await core.generate(prompt(40), 40) == updated
 
 

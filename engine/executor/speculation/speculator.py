@@ -74,7 +74,7 @@ class Speculator(Unspeculative):
         self._drafting_seconds = time.perf_counter() - started
         if not drafts:
             return chunks
-        rows = []
+        rows: list[Chunk] = []
         for chunk in chunks:
             rows += chunk, *_rows_after(chunk, drafts.get(self._texts[chunk.request], []))
         return rows
