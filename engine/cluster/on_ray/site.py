@@ -35,7 +35,8 @@ class RayCluster:
         self._group = secrets.token_hex(8) if config.replica_group is None else config.replica_group
         self._names: dict[int, groups.Name] = {}
         self._machines: dict[int, str] = {}
-        self._hosts: dict[int, Any] = {}  # Ray ends an actor of ours once no handle is left
+        # Ray ends an actor of ours once its first handle is dropped. One found by name is weak.
+        self._hosts: list[Any] = []
         self._bundles: list[groups.Bundle] = []
         self._connected = False
 
@@ -79,8 +80,9 @@ class RayCluster:
                 host = await asyncio.to_thread(host_in, await self._await_room(name))
             except (*FAULTS, ValueError) as error:
                 raise EngineError(f"Ray did not place it: {error}".partition("\n")[0]) from None
+            self._hosts += [] if host in self._hosts else [host]
             remote = await Remote.attach(host, module, incoming, inbox)
-            self._machines[replica], self._hosts[replica] = remote.machine, host
+            self._machines[replica] = remote.machine
             return remote
 
         return spawn
