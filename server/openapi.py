@@ -9,7 +9,7 @@ import msgspec
 from aiohttp import web
 
 from engine import Chat, SamplingParams
-from engine.messages import Stats
+from engine.stats import Stats
 from server import native
 from server.access import is_admin
 from server.admin import WarmRequest
@@ -68,7 +68,7 @@ class Operation(NamedTuple):
 
 _EITHER = (_JSON, _EVENTS)
 _TGI = (TgiError, Error)  # a missing key is refused before the route is reached
-_OPERATIONS = {
+OPERATIONS = {
     "POST /v1/chat/completions": Operation("Continue a chat", (ChatRequest,), _EITHER),
     "POST /v1/completions": Operation("Continue a prompt", (CompletionRequest,), _EITHER),
     "POST /v1/responses": Operation("Make a response, statelessly", (ResponseRequest,), _EITHER),
@@ -127,7 +127,7 @@ async def openapi(request: web.Request) -> web.Response:
 @functools.lru_cache(maxsize=1)
 def document(app: web.Application) -> Json:
     routes = [(r.method, r.resource.canonical) for r in app.router.routes() if r.resource]
-    served = {route: known for route in routes if (known := _OPERATIONS.get(" ".join(route)))}
+    served = {route: known for route in routes if (known := OPERATIONS.get(" ".join(route)))}
     kinds = [kind for op in served.values() for kind in (*op.bodies, op.reply, *op.errors) if kind]
     references, schemas = msgspec.json.schema_components(
         kinds, ref_template="#/components/schemas/{name}"
