@@ -24,10 +24,12 @@ from engine.actors.core import run_core
 from engine.actors.mailbox import Mailbox
 from engine.config import make_config
 from engine.models.files import locate
+from engine.recipe import Recipe
 from engine.scheduler.admission import Admission
 from engine.scheduler.prefix_cache import PrefixCache
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.sequence import Sequence
+from engine.stats import Stats
 
 PAGE, VOCABULARY = 16, 4096
 
@@ -98,7 +100,7 @@ class Burst:
     """One round's requests, each of which is ended at its length."""
 
     def __init__(self, workload: Workload, seed: int) -> None:
-        recipe = m.Recipe(max_tokens=workload.max_tokens, end_tokens=[VOCABULARY])
+        recipe = Recipe(max_tokens=workload.max_tokens, end_tokens=[VOCABULARY])
         requests = list(enumerate(workload.draw(seed), seed * workload.requests))
         self.submits = [m.Submit(request, prompt, recipe) for request, (prompt, _) in requests]
         self.owed = Counter({request: length for request, (_, length) in requests})
@@ -153,7 +155,7 @@ class Core:
         self._preemptions = (await self._stats()).preemptions
         return Outcome(burst.tokens / seconds, self._preemptions - before)
 
-    async def _stats(self) -> m.Stats:
+    async def _stats(self) -> Stats:
         self.inbox.send(m.GetStats(0))
         while True:
             for message in await self.replies.receive():

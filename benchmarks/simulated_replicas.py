@@ -10,7 +10,8 @@ from benchmarks.mooncake import Request
 from benchmarks.simulated_tier import SimulatedTier, page_keys
 from engine.cluster.marks import marks_of
 from engine.cluster.routing import Router
-from engine.messages import Recipe, Submit
+from engine.messages import Submit
+from engine.recipe import Recipe
 from tiers.ranking import Ranker
 
 BLOCK_TOKENS = 512

@@ -10,13 +10,14 @@ from engine import messages as m
 from engine.commands import Commands
 from engine.errors import EngineError, InvalidRequest, UnknownModel
 from engine.models.files import locate
+from engine.recipe import Adapter
 
 
 @dataclass(eq=False)
 class Lease:
     """The core keeps an adapter for as long as its name, or any job, holds this."""
 
-    adapter: m.Adapter
+    adapter: Adapter
 
 
 class Adapters:
@@ -64,7 +65,7 @@ class Adapters:
         if name in self._leases and not replace:
             raise InvalidRequest(f"an adapter named {name!r} is already loaded", "lora_name")
         number = next(self._numbers)
-        await self._commands.give(m.LoadAdapter(m.Adapter(number, folder)), "lora_path")
+        await self._commands.give(m.LoadAdapter(Adapter(number, folder)), "lora_path")
         self._leases[name] = lease = Lease(self._commands.holdings.adapters[number])
         weakref.finalize(lease, self._expire, asyncio.get_running_loop(), number).atexit = False
 

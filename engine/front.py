@@ -27,6 +27,7 @@ from engine.models.files import locate
 from engine.params import SamplingParams
 from engine.results import Delta, join_choices
 from engine.rollouts import Rollouts
+from engine.stats import Stats
 from engine.text.actor import TokenizerActor
 from engine.text.chat.template import ChatTemplate
 from engine.text.codec import Codec, NoCodec, has_tokenizer
@@ -137,7 +138,7 @@ class Front:
         jobs = (self.prepare(as_finished(prompt), params, pooled=True) for prompt in prompts)
         return await self.generate(*await asyncio.gather(*jobs))
 
-    async def stats(self) -> m.Stats:
+    async def stats(self) -> Stats:
         """All counts but the latencies start again from zero when the core is restarted."""
         stats = (await self._ask(m.GetStats)).stats
         stats.core_restarts, stats.latencies = self.core_restarts, copy.deepcopy(self.latencies)

@@ -1,16 +1,16 @@
 """Everything that actors say to one another. Internal."""
 
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
 from engine.config import EngineConfig
-from engine.grammars.spec import CompiledGrammar, Vocabulary
-from engine.latency import Latencies
 from engine.models.config import Task
-from engine.params import Broadcast, LogprobsMode, Retention
+from engine.params import Broadcast
+from engine.recipe import Adapter, Recipe
 from engine.results import FinishReason, Logprob
-from tiers.pages import DiskStats, MemoryStats, Miss, PageRef, PeerStats, Tier
+from engine.stats import Stats
+from tiers.pages import Miss, PageRef, Tier
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):
@@ -26,16 +26,6 @@ class Closed(Message):
 
 
 # Starting the core
-
-
-class Adapter(msgspec.Struct, frozen=True):
-    number: int
-    """Never used twice, even for the same files."""
-    folder: str
-    digest: str = ""
-    """Of its content, once a core has read it."""
-    virtual_tokens: int = 0
-    """Those of a prompt adapter. LoRA has none."""
 
 
 class Holdings(msgspec.Struct):
@@ -99,66 +89,6 @@ class Failed(Message):
 
 
 # Tokenizer to scheduler, and back
-
-
-class Steering(msgspec.Struct, kw_only=True):
-    """What is done to a request's logits beyond temperature, top-k and top-p."""
-
-    logit_bias: dict[int, float] = {}
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    min_tokens: int = 0
-    first_tokens: list[int] = []
-    grammar: CompiledGrammar | None = None
-    vocabulary: Vocabulary | None = None
-    min_p: float = 0.0
-    typical_p: float = 1.0
-    top_logprobs: int | None = None
-    """None leaves a token's logprob as the sampler gave it."""
-    logprobs_mode: LogprobsMode = "raw_logprobs"
-
-
-class Media(msgspec.Struct, frozen=True):
-    """Something whose embeddings stand in for some of a prompt's tokens."""
-
-    kind: Literal["image", "embeddings", "adapter"]
-    digest: bytes
-    """Of all that its embeddings depend on, apart from the weights."""
-    spans: list[tuple[int, int]]
-    """The first position and the count of each run of its tokens, in order."""
-    data: bytes = b""
-    grid: tuple[int, int] | None = None
-    """An image's rows and columns of tokens, for a rope with several axes."""
-
-    @property
-    def end(self) -> int:
-        return sum(self.spans[-1])
-
-
-class Recipe(msgspec.Struct, kw_only=True):
-    """A request's parameters, checked, and with nothing left to a default."""
-
-    max_tokens: int = 1
-    end_tokens: list[int] = []
-    seed: int = 0
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    steering: Steering | None = None
-    prompt_logprobs: int | None = None
-    priority: int = 0
-    cache_salt: str | None = None
-    cache_store: bool = True
-    cache_retention: list[Retention] = []
-    media: list[Media] = []
-    """In order of position."""
-    adapter: Adapter | None = None
-    weights: str = ""
-    """The digest of the weights that must make the reply, if it matters."""
-    pooled: bool = False
-    """Report the prompt's last state, or what a scoring head makes of it."""
-    routed_experts: bool = False
 
 
 class Submit(Message):
@@ -355,54 +285,6 @@ class Regroup(Message):
 
 
 # Questions from the front. Each passes through the scheduler, and the tier manager answers.
-
-
-class ExpertStats(msgspec.Struct):
-    """Of one layer. A token counts once for each expert that it is sent to."""
-
-    tokens: list[int]
-    copies: list[int]
-    """How many ranks have each expert."""
-    tokens_by_rank: list[int]
-
-
-class Stats(msgspec.Struct):
-    running: int
-    queued: int
-    steps: int
-    busy_seconds: float
-    preemptions: int
-    computed_tokens: int
-    generated_tokens: int
-    cached_tokens_by_tier: dict[str, int]
-    page_tokens: int
-    page_bytes: int
-    device: MemoryStats
-    prompt_tokens: int = 0
-    saved_prefill_seconds: float = 0.0
-    drafted_tokens: int = 0
-    accepted_tokens: int = 0
-    pages_to_device: int = 0
-    pages_to_host: int = 0
-    core_restarts: int = 0
-    latencies: Latencies | None = None
-    host: MemoryStats | None = None
-    disk: DiskStats | None = None
-    peer: PeerStats | None = None
-    experts: dict[str, ExpertStats] | None = None
-    """By layer, with expert parallelism."""
-    replicas: "list[ReplicaStats] | None" = None
-    """With several replicas, each of them. The other counts are then their totals."""
-
-
-class ReplicaStats(msgspec.Struct):
-    replica: int
-    role: str
-    state: str
-    machine: str
-    core_restarts: int
-    stats: Stats | None
-    """None if it did not answer."""
 
 
 class GetStats(Message):

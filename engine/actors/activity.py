@@ -3,7 +3,7 @@
 import logging
 import time
 
-from engine.messages import Stats
+from engine.stats import Stats
 
 log = logging.getLogger("kvtier")
 

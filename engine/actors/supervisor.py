@@ -13,6 +13,7 @@ from engine.actors.activity import ActivityLog
 from engine.actors.child import Child, Process, Spawn
 from engine.actors.mailbox import Address, Mailbox
 from engine.errors import EngineError
+from engine.stats import Stats
 
 log = logging.getLogger("kvtier")
 
@@ -107,7 +108,7 @@ class Supervisor:
         while self._serving:
             for message in await self._inbox.receive():
                 match message:
-                    case m.GetStats(request, m.Stats() as stats) if request == _PROBE:
+                    case m.GetStats(request, Stats() as stats) if request == _PROBE:
                         self._note(stats)
                     case m.Closed() | m.Failed():
                         self._serving = False
@@ -128,7 +129,7 @@ class Supervisor:
             self.restarts += 1
             log.info("%s is back", self._name)
 
-    def _note(self, stats: m.Stats) -> None:
+    def _note(self, stats: Stats) -> None:
         self._activity.note(stats)
         # Another replica's watchdog answers for the requests that wait on that replica.
         parked = stats.peer and 0 < stats.running <= stats.peer.waiting_requests

@@ -8,6 +8,7 @@ from typing import Any
 from engine import messages as m
 from engine.actors.mailbox import Address, Mailbox
 from engine.cluster.peers import Peers
+from engine.stats import Stats
 from tiers.manager import TierManager
 
 
@@ -57,7 +58,7 @@ class TierActor:
                 self._move(manager.prefetch(message.pages, message.compute_seconds_per_page))
             case m.Store():
                 self._move(self._store(manager, message))
-            case m.GetStats(stats=m.Stats() as stats):
+            case m.GetStats(stats=Stats() as stats):
                 stats.host, stats.disk = manager.host_stats(), manager.disk_stats()
                 stats.pages_to_device = manager.pages_to_device
                 stats.pages_to_host = manager.pages_to_host

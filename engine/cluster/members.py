@@ -15,6 +15,7 @@ from engine.cluster.dispatch import Dispatcher
 from engine.cluster.polls import Poll, has_no_weights
 from engine.cluster.totals import total
 from engine.config import EngineConfig
+from engine.stats import ReplicaStats
 
 log = logging.getLogger("kvtier")
 
@@ -240,12 +241,12 @@ class Members(dict[int, Member]):
             else:
                 member.stale = True
 
-    def _describe(self, member: Member, poll: Poll) -> m.ReplicaStats:
+    def _describe(self, member: Member, poll: Poll) -> ReplicaStats:
         split = len(self.decoders) < len(self)
         answer = poll.answers.get(member.index)
         state = "starting" if member.state == "ready" else member.state
         stuck = member.index in poll.waiting or (answer and not member.supervisor.healthy)
-        return m.ReplicaStats(
+        return ReplicaStats(
             replica=member.index,
             role="prefill" if member.prefill else "decode" if split else "both",
             state="stuck" if stuck else "no_weights" if answer and member.lost_weights else state,

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from engine.messages import ReplicaStats, Stats
+from engine.stats import ReplicaStats, Stats
 
 OF_REQUESTS = (
     "prompt_tokens",

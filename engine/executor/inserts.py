@@ -8,9 +8,10 @@ from torch import Tensor
 
 from engine.executor.device import Device
 from engine.executor.edits import upload
-from engine.messages import Chunk, Media
+from engine.messages import Chunk
 from engine.models.adapters.bank import Bank
 from engine.models.opening import Tower
+from engine.recipe import Media
 
 log = logging.getLogger("kvtier")
 

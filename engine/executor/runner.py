@@ -14,9 +14,10 @@ from engine.executor.edits import Edits
 from engine.executor.inputs import Limits, Shape, Staged, StepBuffers
 from engine.executor.inserts import Inserts, has_inserts
 from engine.executor.step import Step
-from engine.messages import Chunk, Recipe, Steering
+from engine.messages import Chunk
 from engine.models.adapters.bank import Bank
 from engine.models.model import Model
+from engine.recipe import Recipe, Steering
 
 _NO_ADAPTER = "the adapter could not be read again after a restart: load it anew"
 

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 from engine.errors import EngineError
 from engine.executor.edits import Edits
 from engine.grammars.spec import CompiledGrammar, Vocabulary
-from engine.messages import Steering, Submit
+from engine.messages import Submit
+from engine.recipe import Steering
 
 if TYPE_CHECKING:
     from engine.grammars.matching import Grammars, Matcher

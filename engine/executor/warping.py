@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from engine.messages import Recipe
+from engine.recipe import Recipe
 
 _COLDEST = 1e-5
 

@@ -53,6 +53,12 @@ class Slot(NamedTuple):
             old.copy_(new)
 
 
+def stack_experts(ops: Ops, weights: list[Weight], module: str) -> Matrix:
+    if len({(getattr(w, "format", None), getattr(w, "group", 0)) for w in weights}) > 1:
+        raise EngineError(f"the experts of {module} must be quantized alike")
+    return ops.stack(weights)
+
+
 def tensors_of(held: Tensor | Matrix) -> list[Tensor]:
     return [held] if isinstance(held, Tensor) else held.tensors
 

@@ -4,10 +4,9 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from engine.errors import EngineError
 from engine.models.architecture import Architecture, Experts
 from engine.models.linear import Linear
-from engine.models.loader import Loader, Source, cut
+from engine.models.loader import Loader, Source, cut, stack_experts
 from engine.models.shard import Part, rows_of
 from engine_kernels.ops import Batch, Groups, Ops, Routing
 from engine_kernels.weights import Matrix, Weight
@@ -86,6 +85,4 @@ class Mixture:
                 for index in numbers
             )
             weights = [source.joined(sizes, inputs, rows) for sizes in modules]
-        if len({getattr(weight, "format", None) for weight in weights}) > 1:
-            raise EngineError(f"the experts of {module} must be quantized alike")
-        return self._ops.stack(weights)
+        return stack_experts(self._ops, weights, module)

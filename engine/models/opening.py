@@ -8,7 +8,6 @@ from torch import Tensor
 
 from engine.config import EngineConfig, format_size
 from engine.errors import EngineError
-from engine.messages import Media, Recipe
 from engine.models.architecture import Architecture
 from engine.models.checkpoint import Checkpoint, NoWeights, RandomWeights, Safetensors
 from engine.models.config import ModelConfig
@@ -18,6 +17,7 @@ from engine.models.loader import Loader
 from engine.models.model import Model
 from engine.models.quantization import Quantizer
 from engine.models.shard import WHOLE, Shard
+from engine.recipe import Media, Recipe
 from engine.vision.families import Names, family_of
 from engine_kernels.ops import Ops
 from tiers.memory import return_freed_memory

@@ -12,7 +12,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from engine.messages import Recipe
+from engine.recipe import Recipe
 from engine.scheduler.prefix_cache import PrefixCache
 from engine.scheduler.sequence import Sequence
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from engine.messages import Recipe
+from engine.recipe import Recipe
 from tiers.keys import adapted_key, page_key, salted_key
 
 

@@ -5,13 +5,14 @@ from collections import deque
 from itertools import islice
 from operator import attrgetter
 
-from engine.messages import Chunk, Extra, Fetched, Output, Stats, StepPlan, StepResult, Submit
+from engine.messages import Chunk, Extra, Fetched, Output, StepPlan, StepResult, Submit
 from engine.results import Logprob
 from engine.scheduler.admission import Admission
 from engine.scheduler.lookahead import Lookahead
 from engine.scheduler.prefix_cache import PrefixCache
 from engine.scheduler.sequence import Sequence
 from engine.scheduler.waiting import Waiting
+from engine.stats import Stats
 
 
 class Scheduler:

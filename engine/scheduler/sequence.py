@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from engine.messages import PENDING, Chunk, Recipe, Reuse
+from engine.messages import PENDING, Chunk, Reuse
+from engine.recipe import Recipe
 from engine.results import FinishReason, Logprob
 from engine.scheduler.chain import Chain
 from engine.scheduler.worth import Worth

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from engine.errors import InvalidRequest
-from engine.messages import Media
+from engine.recipe import Media
 
 
 def are_embeddings(prompt: Any) -> bool:

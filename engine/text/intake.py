@@ -8,8 +8,9 @@ import msgspec
 
 from engine.adapters import Lease
 from engine.errors import InvalidRequest
-from engine.messages import Adapter, Media, Ready, Recipe, Steering
+from engine.messages import Ready
 from engine.params import SamplingParams
+from engine.recipe import Adapter, Media, Recipe, Steering
 from engine.text.chat.template import ChatTemplate, Prepared
 from engine.text.codec import Codec
 from engine.text.defaults import Defaults

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import msgspec
 
 from engine.adapters import Lease
-from engine.messages import Recipe, Submit
+from engine.messages import Submit
 from engine.params import SamplingParams
+from engine.recipe import Recipe
 from engine.text.chat.template import Prepared
 
 _STREAM_GAP = 0x9E3779B97F4A7C15  # large and odd, so that nearby seeds share no choice

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from transformers import CONFIG_MAPPING
 
-from engine.messages import Media
 from engine.models.config import ModelConfig
 from engine.models.foreign.skeleton import hold_tensor, without_weights
 from engine.models.loader import Loader
+from engine.recipe import Media
 from engine.vision.decoding import decode
 from engine.vision.layouts import Gridded, Tiled, layout_of
 from engine_kernels.ops import Ops

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
 from engine.errors import EngineError, InvalidRequest
-from engine.messages import Media
 from engine.models.config import ModelConfig
+from engine.recipe import Media
 from engine.text.chat.images import MAX_BYTES, ImagePart
 from engine.text.chat.values import invalid
 from engine.text.codec import Codec

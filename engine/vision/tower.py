@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from engine.config import EngineConfig, disk_cache_folder
-from engine.messages import Media, Recipe
+from engine.recipe import Media, Recipe
 from engine.vision.encoders import Encoder
 from engine.vision.tails import Tails
 from tiers.keys import page_key, salted_key

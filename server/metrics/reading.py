@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from engine.errors import Unavailable
 from engine.front import Front
 from engine.latency import Histogram
-from engine.messages import ReplicaStats, Stats
+from engine.stats import ReplicaStats, Stats
 
 CORE_SECONDS = 2.0
 """How long a reading waits for the core. One that hangs must not take the metrics with it."""

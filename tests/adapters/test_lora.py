@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from engine import EngineError
 from engine import messages as m
+from engine.recipe import Adapter
 from tests.support.adapters import save_lora
 from tests.support.core import open_core
 from tests.support.families import make_model, save
@@ -110,7 +111,7 @@ async def test_pages_follow_an_adapters_content_and_not_its_path(base, tmp_path,
 async def test_an_adapter_that_the_core_lacks_is_never_the_base_model(base, length):
     async with open_core(base[1]) as core:
         with pytest.raises(RuntimeError, match="adapter"):
-            await core.generate(prompt(length), adapter=m.Adapter(7, "gone", "digest"))
+            await core.generate(prompt(length), adapter=Adapter(7, "gone", "digest"))
         assert (await core.settle()).device.cached_pages == 0
 
 

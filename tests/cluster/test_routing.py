@@ -13,6 +13,7 @@ from engine import messages as m
 from engine.cluster import routing
 from engine.cluster.marks import ENDS, marks_of
 from engine.cluster.routing import Router
+from engine.recipe import Adapter, Media, Recipe
 
 
 def prompt(length, seed=0):
@@ -20,7 +21,7 @@ def prompt(length, seed=0):
 
 
 def marks(tokens, output=(), **recipe):
-    return marks_of(m.Submit(0, tokens, m.Recipe(**recipe), list(output)))
+    return marks_of(m.Submit(0, tokens, Recipe(**recipe), list(output)))
 
 
 class Pool:
@@ -49,9 +50,9 @@ def test_a_few_marks_cover_most_of_a_prompt_and_begin_those_of_a_longer_one(leng
 
 def test_whatever_changes_a_pages_key_changes_the_marks():
     tokens = prompt(1000)
-    images = [[m.Media("image", bytes([n]) * 32, [(600, 100)])] for n in range(2)]
+    images = [[Media("image", bytes([n]) * 32, [(600, 100)])] for n in range(2)]
     recipes = [{}, {"cache_salt": ""}, {"cache_salt": "a"}, {"weights": "a"}]
-    recipes += [{"adapter": m.Adapter(1, "", "a")}, *({"media": media} for media in images)]
+    recipes += [{"adapter": Adapter(1, "", "a")}, *({"media": media} for media in images)]
     assert len({marks(tokens, **recipe)[-1] for recipe in recipes}) == len(recipes)
     assert marks(tokens, media=images[0])[:20] == marks(tokens)[:20]
     assert tokens == prompt(1000)

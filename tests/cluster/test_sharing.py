@@ -7,6 +7,7 @@ from engine.cluster.dispatch import Dispatcher
 from engine.cluster.marks import marks_of
 from engine.cluster.sharing import SharedCore
 from engine.config import make_config
+from engine.recipe import Recipe
 
 READY = m.Ready(259, 1024, 4096, 8, [], b"root")
 
@@ -20,7 +21,7 @@ def start(root=None, **settings):
 
 
 def submit(request):
-    return m.Submit(request, list(range(40)), m.Recipe())
+    return m.Submit(request, list(range(40)), Recipe())
 
 
 @pytest.fixture

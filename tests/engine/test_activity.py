@@ -2,7 +2,7 @@ import logging
 import time
 
 from engine.actors.activity import ActivityLog
-from engine.messages import Stats
+from engine.stats import Stats
 from tiers.pages import MemoryStats
 
 

@@ -5,6 +5,7 @@ import time
 
 from engine import Logprob
 from engine import messages as m
+from engine.recipe import Recipe, Steering
 from engine.scheduler.prefix_cache import PrefixCache
 from engine.scheduler.scheduler import Scheduler
 from tests.support.models import prompt
@@ -21,7 +22,7 @@ def make(pages=64, sequences=8, budget=32, clock=time.time, **lower):
 
 
 def submit(scheduler, request, tokens, max_tokens=100, **params):
-    scheduler.submit(m.Submit(request, tokens, m.Recipe(max_tokens=max_tokens, **params)))
+    scheduler.submit(m.Submit(request, tokens, Recipe(max_tokens=max_tokens, **params)))
 
 
 def commit(scheduler, plan, logprob=-1.0):
@@ -123,7 +124,7 @@ def test_disk_reads_start_while_a_request_is_queued():
 
 def test_a_request_that_only_waits_for_its_steering_is_not_read_twice():
     scheduler, sent = make(disk=64)
-    submit(scheduler, 0, prompt(40), steering=m.Steering())
+    submit(scheduler, 0, prompt(40), steering=Steering())
     scheduler.plan()
     scheduler.prepared(0)
     scheduler.plan()
@@ -154,7 +155,7 @@ def test_priority_is_a_head_start_that_waiting_makes_up_for():
 def test_a_steered_request_waits_to_be_prepared_and_is_forgotten_when_it_leaves():
     scheduler, _ = make()
     for request in (0, 1):
-        submit(scheduler, request, prompt(4), max_tokens=1, steering=m.Steering())
+        submit(scheduler, request, prompt(4), max_tokens=1, steering=Steering())
     assert scheduler.plan() is None
     scheduler.prepared(1)
     assert step(scheduler) == {1: 4}

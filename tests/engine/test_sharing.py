@@ -5,7 +5,8 @@ import random
 import pytest
 
 from engine.executor.sharing import common_pages
-from engine.messages import Chunk, Recipe
+from engine.messages import Chunk
+from engine.recipe import Recipe
 
 PAGE = 16
 

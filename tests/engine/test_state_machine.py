@@ -18,6 +18,7 @@ from engine import Logprob, Retention
 from engine import messages as m
 from engine.actors.mailbox import Mailbox
 from engine.actors.tier_actor import TierActor
+from engine.recipe import Recipe
 from engine.scheduler.prefix_cache import PrefixCache
 from engine.scheduler.scheduler import Scheduler
 from tiers.disk_store import JOURNAL_ROOM
@@ -66,7 +67,7 @@ class Machine:
     def submit(self):
         dice = self.dice
         tokens = dice.choice(self.documents)[: dice.randrange(1, 120)]
-        params = m.Recipe(
+        params = Recipe(
             priority=dice.randint(-1, 1),
             max_tokens=dice.randrange(1, 70),
             end_tokens=dice.choice([[], [0]]),

@@ -10,7 +10,7 @@ import transformers
 from engine import EngineError
 from engine.executor import step
 from engine.executor.steering import Steerer
-from engine.messages import Steering
+from engine.recipe import Steering
 from tests.support.core import open_core
 from tests.support.models import prompt
 

@@ -8,7 +8,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
 from engine import InvalidRequest, Logprob, SamplingParams
-from engine.messages import Output, Ready, Recipe
+from engine.messages import Output, Ready
+from engine.recipe import Recipe
 from engine.text.chat.template import ChatTemplate
 from engine.text.codec import Codec
 from engine.text.defaults import NEUTRAL, Defaults, read_defaults

@@ -21,6 +21,7 @@ from engine import messages as m
 from engine.config import make_config
 from engine.executor.loading import load
 from engine.models.files import locate
+from engine.recipe import Adapter, Media
 from tests.support.core import open_core
 from tests.support.families import COMMON, save
 from tests.support.http import client, serve
@@ -292,7 +293,7 @@ async def test_narrow_weights_and_kv(gpt2, setting, bound):
 async def test_prompt_embeddings(gpt2):
     model = make("gpt2")
     rows = model.transformer.wte.weight[DOCUMENT].detach().numpy().tobytes()
-    media = [m.Media("embeddings", b"digest", [(0, len(DOCUMENT))], rows)]
+    media = [Media("embeddings", b"digest", [(0, len(DOCUMENT))], rows)]
     async with open_core(gpt2, **EXACT) as core:
         assert error(model, await core.generate([0] * len(DOCUMENT), media=media)) < 0.001
 
@@ -317,7 +318,7 @@ async def test_an_adapter_and_then_new_weights(tmp_path):
     adapted.save_pretrained(tmp_path / "adapter")
     other = make("gpt_neox", initializer_range=0.1)
     async with open_core(folder, **EXACT) as core:
-        order = m.LoadAdapter(m.Adapter(1, str(tmp_path / "adapter")))
+        order = m.LoadAdapter(Adapter(1, str(tmp_path / "adapter")))
         (adapter,) = (await core.ask(lambda n: m.Command(n, order))).holdings.adapters.values()
         assert error(adapted, await core.generate(DOCUMENT, adapter=adapter)) < 0.001
         update = m.LoadWeights(str(save(other, tmp_path / "other")))

@@ -8,6 +8,7 @@ import pytest
 from engine import EngineError
 from engine import messages as m
 from engine.cluster.ranks.copies import check_copies, choose_copies
+from engine.stats import ExpertStats
 from tests.ranks.layouts import EP, split_core
 from tests.support.families import make_model, save
 from tests.support.models import logprob_error, prompt
@@ -34,7 +35,7 @@ async def test_each_experts_load_is_that_of_the_tokens_sent_to_it(tmp_path):
         chosen = Counter(expert for token in routes for expert in token[layer])
         tokens = [chosen[expert] for expert in range(4)]
         by_rank = [sum(tokens[:2]), sum(tokens[2:])]
-        assert stats[str(layer)] == m.ExpertStats(tokens, [1] * 4, by_rank)
+        assert stats[str(layer)] == ExpertStats(tokens, [1] * 4, by_rank)
 
 
 async def test_copies_from_a_file_share_the_load_and_follow_an_update(tmp_path):
@@ -43,7 +44,7 @@ async def test_copies_from_a_file_share_the_load_and_follow_an_update(tmp_path):
     async with split_core(save(model, tmp_path / "a"), EP, expert_placement=file) as core:
         assert logprob_error(model, DOCUMENT, await core.generate(DOCUMENT, 4)) < 0.001
         stats = (await core.settle()).experts
-        assert stats == {"1": m.ExpertStats([56, 56] + [0] * 6, [2, 2] + [1] * 6, [56, 56])}
+        assert stats == {"1": ExpertStats([56, 56] + [0] * 6, [2, 2] + [1] * 6, [56, 56])}
         await core.command(m.Sleep())
         await core.command(m.LoadWeights(str(save(later, tmp_path / "b"))))
         await core.command(m.Wake())

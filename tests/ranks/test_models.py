@@ -11,6 +11,7 @@ from engine import messages as m
 from engine.cluster.ranks import splits
 from engine.config import make_config
 from engine.models.loader import cut
+from engine.recipe import Media, Steering
 from tests.ranks.layouts import EP, PP, TP, split_core
 from tests.support.adapters import save_lora, save_prompt_adapter
 from tests.support.families import FAMILIES, make_model, save
@@ -93,14 +94,14 @@ async def test_adapters_are_split_with_their_modules(tmp_path, family, layout):
 async def test_all_that_a_request_may_ask_for_is_as_on_one_device(tmp_path):
     model = make_model("granite")
     save_prompt_adapter(model, tmp_path / "prompt", 3)
-    steering = m.Steering(repetition_penalty=1.5, logit_bias={7: 3.0}, top_logprobs=2, min_p=0.05)
+    steering = Steering(repetition_penalty=1.5, logit_bias={7: 3.0}, top_logprobs=2, min_p=0.05)
     rows = model.get_input_embeddings().weight[10:14].detach().numpy().tobytes()
-    embeddings = [m.Media("embeddings", b"1", [(2, 4)], rows)]
+    embeddings = [Media("embeddings", b"1", [(2, 4)], rows)]
 
     async def ask_all(layout):
         async with split_core(save(model, tmp_path / "model"), layout) as core:
             adapter = await core.load_adapter(tmp_path / "prompt")
-            virtual = {"adapter": adapter, "media": [m.Media("adapter", b"2", [(0, 3)])]}
+            virtual = {"adapter": adapter, "media": [Media("adapter", b"2", [(0, 3)])]}
             recipes = {"steering": steering}, {"media": embeddings}, virtual, {"prompt_logprobs": 1}
             *answers, pooled = await asyncio.gather(
                 *(core.generate(DOCUMENT, 6, **recipe) for recipe in recipes),

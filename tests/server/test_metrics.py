@@ -16,8 +16,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from engine.actors.mailbox import Mailbox
 from engine.errors import InvalidRequest
 from engine.latency import Latencies
-from engine.messages import Fetched, Recipe, Stats, Submit
+from engine.messages import Fetched, Submit
+from engine.recipe import Recipe
 from engine.scheduler.prefix_cache import PrefixCache
+from engine.stats import Stats
 from engine.validation import checked
 from server.config import ServerConfig
 from server.metrics import push, reading

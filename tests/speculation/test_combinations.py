@@ -5,7 +5,7 @@ import asyncio
 import pytest
 import transformers
 
-from engine.messages import Steering
+from engine.recipe import Steering
 from tests.support.adapters import save_lora
 from tests.support.core import open_core
 from tests.support.models import prompt

@@ -4,16 +4,16 @@ import random
 
 import pytest
 
-from engine import messages as m
 from engine.executor.speculation.drafter import Odds, Text
 from engine.executor.speculation.ngram import NgramDrafter
 from engine.executor.speculation.pace import Pace
+from engine.recipe import Recipe, Steering
 from tests.support.core import open_core
 from tests.support.models import prompt
 
 
 def text_of(tokens):
-    return Text(m.Recipe(), list(tokens), 10**6)
+    return Text(Recipe(), list(tokens), 10**6)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def test_bad_odds_fade_so_that_a_drafter_is_tried_again():
 
 async def test_the_real_pace_drafts_a_reply_that_repeats(tiny):
     async with open_core(tiny, speculate="ngram") as core:
-        answer = await core.generate([1], 100, steering=m.Steering(logit_bias={5: 50}))
+        answer = await core.generate([1], 100, steering=Steering(logit_bias={5: 50}))
         stats = await core.settle()
     assert answer.tokens == [5] * 100
     assert stats.steps + stats.accepted_tokens == 100 > stats.steps

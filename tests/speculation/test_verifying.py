@@ -12,7 +12,7 @@ from benchmarks.admission import Greedy
 from engine import Engine, EngineError, SamplingParams
 from engine.executor.steering import Steerer
 from engine.grammars.spec import Vocabulary
-from engine.messages import Steering
+from engine.recipe import Steering
 from tests.engine.test_ordering import DelayingDevice
 from tests.grammars.bench import Bench
 from tests.support.core import open_core

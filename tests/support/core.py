@@ -14,6 +14,7 @@ from engine.actors.core import run_core
 from engine.actors.mailbox import Mailbox
 from engine.config import make_config
 from engine.errors import EngineError
+from engine.recipe import Adapter, Recipe
 
 
 @dataclass
@@ -43,7 +44,7 @@ class Core:
 
     def submit(self, prompt, max_tokens=12, **params):
         request = next(self._ids)
-        recipe = m.Recipe(max_tokens=max_tokens, **{"seed": 1} | params)
+        recipe = Recipe(max_tokens=max_tokens, **{"seed": 1} | params)
         self.inbox.send(m.Submit(request, list(prompt), recipe))
         return request
 
@@ -72,7 +73,7 @@ class Core:
 
     async def load_adapter(self, folder):
         number = next(self._ids)
-        return (await self.command(m.LoadAdapter(m.Adapter(number, str(folder))))).adapters[number]
+        return (await self.command(m.LoadAdapter(Adapter(number, str(folder))))).adapters[number]
 
     async def settle(self):
         """Wait until nothing is held, and return the stats."""

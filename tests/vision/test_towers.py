@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from engine import EngineError
 from engine import messages as m
+from engine.recipe import Steering
 from engine.vision import encoders
 from tests.support import models
 from tests.support.core import open_core
@@ -18,7 +19,7 @@ from tests.vision.seeing import IMAGE, ROPE, TEXT, Seer, expected_logprobs, nois
 EXACT = {"dtype": "float32", "max_num_batched_tokens": 24, "max_num_seqs": 2}
 WIDE, TALL = noise(61, 35), noise(22, 47, seed=1)
 SHOWN = "See ", WIDE
-NO_IMAGE_TOKEN = {"steering": m.Steering(logit_bias={IMAGE: -100.0}, top_logprobs=0)}
+NO_IMAGE_TOKEN = {"steering": Steering(logit_bias={IMAGE: -100.0}, top_logprobs=0)}
 
 
 async def ask(core, seer, *content, tokens=6, **recipe):

@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from engine import messages as m
 from engine.cluster.ranks import splits
 from engine.cluster.ranks.copies import Copies, check_copies, choose_copies, read_copies
 from engine.cluster.ranks.groups import Group
@@ -18,6 +17,7 @@ from engine.config import EngineConfig
 from engine.errors import EngineError
 from engine.models import architecture
 from engine.models.shard import HeldExperts, Part
+from engine.stats import ExpertStats
 from engine_kernels.ops import Batch, Ops
 from engine_kernels.weights import Matrix
 
@@ -71,7 +71,7 @@ class Experts:
         for layer in self.layers.values():
             layer.forget_load()
 
-    def stats(self) -> dict[str, m.ExpertStats]:
+    def stats(self) -> dict[str, ExpertStats]:
         """`tokens_by_rank` has only this rank's."""
         return {str(number): layer.stats() for number, layer in self.layers.items()}
 
@@ -119,9 +119,9 @@ class PlacedLayer(HeldExperts):
         for counts in (self._tokens, self._weighed, self._computed):
             counts.zero_()
 
-    def stats(self) -> m.ExpertStats:
+    def stats(self) -> ExpertStats:
         holders = self._holders(self._copies)
-        return m.ExpertStats(self._tokens.tolist(), list(map(len, holders)), [int(self._computed)])
+        return ExpertStats(self._tokens.tolist(), list(map(len, holders)), [int(self._computed)])
 
     def _find(self, places: Tensor, choices: Tensor, positions: Tensor, slots: Tensor) -> None:
         real = (slots >= 0)[:, None].expand_as(choices)

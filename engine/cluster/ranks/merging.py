@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from engine import messages as m
 from engine.errors import EngineError
+from engine.stats import Stats
 from tiers.pages import Tier
 
 _NEAREST_FIRST = [*get_args(Tier), None]
@@ -43,7 +44,7 @@ def command(answers: list[m.Command]) -> m.Command:
     return replace(answers[0], error=error)
 
 
-def stats(parts: list[m.Stats], machines: Sequence[str]) -> m.Stats:
+def stats(parts: list[Stats], machines: Sequence[str]) -> Stats:
     whole = replace(
         parts[0],
         pages_to_device=min(part.pages_to_device for part in parts),
@@ -71,7 +72,7 @@ def _of_shards(parts: list[Any], **known: int) -> Any:
     return type(parts[0])(**values | known)
 
 
-def _of_folders(parts: list[m.Stats], machines: Sequence[str]) -> dict[str, int]:
+def _of_folders(parts: list[Stats], machines: Sequence[str]) -> dict[str, int]:
     """The ranks of a machine share a folder, in which each shard is a file. Any may evict any."""
     disks = [(name, part.disk) for name, part in zip(machines, parts, strict=True) if part.disk]
     folders = dict(sorted(disks, key=lambda pair: pair[1].used_bytes)).values()

@@ -32,6 +32,7 @@ from engine.cluster.ranks.steward import RankSteward
 from engine.errors import EngineError
 from engine.executor.loading import Loaded, load, open_device
 from engine.models.config import read_config
+from engine.stats import Stats
 
 log = logging.getLogger("kvtier")
 
@@ -99,7 +100,7 @@ class Rank:
         match message:
             case m.Lend(number, keys):
                 message = m.Lend(number, list(map(self._toggle, keys)))
-            case m.GetStats(stats=m.Stats() as stats) if self._shard.placed:
+            case m.GetStats(stats=Stats() as stats) if self._shard.placed:
                 stats.experts = self._shard.placed.stats()
         self._core.send(message)
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from engine.executor.device import Stream
 from engine.executor.step import Step
-from engine.messages import Chunk, Recipe
+from engine.messages import Chunk
+from engine.recipe import Recipe
 
 LONGEST = 16
 """The most tokens that are drafted for one request in one step."""

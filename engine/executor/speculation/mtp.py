@@ -13,11 +13,12 @@ from engine.executor.edits import upload
 from engine.executor.speculation.drafter import Text
 from engine.executor.speculation.understudy import Round, Stage, Understudy
 from engine.executor.step import Step
-from engine.messages import STEPS_IN_FLIGHT, Chunk, Recipe
+from engine.messages import STEPS_IN_FLIGHT, Chunk
 from engine.models.decoder import Decoder, Layer
 from engine.models.layout import PageLayout
 from engine.models.loader import Loader
 from engine.models.model import Inputs, Model, Regions
+from engine.recipe import Recipe
 from engine_kernels.ops import Ops
 
 _GREEDY = Recipe(temperature=0)

@@ -6,10 +6,11 @@ import torch
 
 from engine.executor.speculation.drafter import Text
 from engine.executor.speculation.understudy import Round, Stage, Understudy
-from engine.messages import Chunk, Recipe
+from engine.messages import Chunk
 from engine.models.loader import Loader
 from engine.models.model import Model
 from engine.models.updates import LiveWeights
+from engine.recipe import Recipe
 from engine.scheduler.chain import Chain
 
 IN_STEP = 2

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from engine.errors import EngineError
-from engine.messages import Adapter
 from engine.models.adapters.peft import Content, Factors, read_adapter
 from engine.models.linear import Linear, LowRank, Update
 from engine.models.loader import Loader
+from engine.recipe import Adapter
 from engine_kernels.weights import Matrix
 
 _RANK_STEP = 16

@@ -17,7 +17,7 @@ from engine.errors import EngineError
 from engine.models.foreign.paging import STEP
 from engine.models.foreign.skeleton import hold_tensor, replace
 from engine.models.linear import Linear
-from engine.models.loader import Loader, Source
+from engine.models.loader import Loader, Source, stack_experts
 from engine_kernels.ops import Ops
 from engine_kernels.weights import Matrix
 
@@ -196,9 +196,7 @@ class Filler:
             source.joined({str(index).join(p): outputs // len(parts) for p in parts}, inputs)
             for index in range(count)
         ]
-        if len({getattr(weight, "format", None) for weight in weights}) > 1:
-            raise EngineError(f"the experts of {name} must be quantized alike")
-        return self._ops.stack(weights)
+        return stack_experts(self._ops, weights, name)
 
 
 def _suits_kernels(name: str, module: Any) -> bool:

@@ -10,7 +10,7 @@ import msgspec
 
 from engine.errors import EngineError, InvalidRequest
 from engine.grammars.spec import StructuredOutputs
-from engine.messages import Media
+from engine.recipe import Media
 from engine.text.chat.controls import ControlTokens
 from engine.text.chat.dialect import Dialect
 from engine.text.chat.formats import PARSERS, ReplyShape, Thinking, thinking_format, tool_format
