@@ -4,7 +4,6 @@ import asyncio
 import json
 
 import pytest
-import torch
 
 from engine import EngineError
 from engine import messages as m
@@ -146,17 +145,6 @@ def test_a_weight_whose_groups_cannot_be_cut_is_refused_by_name():
     weight = some_quantized("int4", 16, 128, group=32, order=True)
     with pytest.raises(EngineError, match=r"down_proj: .* activation order"):
         cut({"down_proj": weight}, splits.columns(128, 1, 2), None)
-
-
-@pytest.mark.full
-@pytest.mark.skipif(
-    torch.cuda.is_available(), reason="the kernels are interpreted only without one"
-)
-async def test_the_cuda_kernels_take_shards(tmp_path):
-    model, tokens = make_model("mixtral", num_hidden_layers=1), prompt(5)
-    settings = {"kernels": "cuda", "enforce_eager": True}
-    async with split_core(save(model, tmp_path), EP, **settings) as core:
-        assert logprob_error(model, tokens, await core.generate(tokens, 2)) < 0.001
 
 
 async def test_random_weights_are_the_same_on_any_stage(tiny):

@@ -4,12 +4,13 @@ import ipaddress
 
 import psutil
 import pytest
+import torch
 
 from tests.cluster.calls import Stream, serve
 from tests.cluster.test_ray import play  # noqa: F401
 from tests.ranks.layouts import EP, PP, TP, split_core
 from tests.support.families import make_model, save
-from tests.support.models import SMOLLM, expected_logprobs, prompt
+from tests.support.models import SMOLLM, expected_logprobs, logprob_error, prompt
 
 DOCUMENT = prompt(100)
 
@@ -59,6 +60,18 @@ async def test_a_server_outlives_a_rank_and_leaves_no_process_behind(tiny, tmp_p
         rank.parent().kill()
         front.kill()
     assert psutil.wait_procs(first_life + second_life, timeout=15)[1] == []
+
+
+@pytest.mark.full
+@pytest.mark.skipif(
+    torch.cuda.is_available(), reason="the kernels are interpreted only without one"
+)
+async def test_the_cuda_kernels_take_shards(tmp_path):
+    """Triton's interpreter cannot run on two threads of one process."""
+    model, tokens = make_model("mixtral", num_hidden_layers=1), prompt(5)
+    settings = {"kernels": "cuda", "enforce_eager": True}
+    async with split_core(save(model, tmp_path), EP, **settings) as core:
+        assert logprob_error(model, tokens, await core.generate(tokens, 2)) < 0.001
 
 
 @pytest.mark.full

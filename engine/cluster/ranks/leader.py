@@ -92,8 +92,10 @@ class Leader:
         machines = [self._joined[rank].machine for rank in range(self._count)]
         self._relay = Relay(self._start.config, self._ranks, machines, scheduler, front)
         async with asyncio.TaskGroup() as tasks:
-            routes = zip(inboxes, (self._relay.to_executor, self._relay.to_tiers), strict=True)
-            relays = [tasks.create_task(_forward(*route)) for route in routes]
+            relays = (
+                tasks.create_task(_forward(inboxes.executor, self._relay.to_executor)),
+                tasks.create_task(_forward(inboxes.tiers, self._relay.to_tiers)),
+            )
             await self._until(lambda: self._left == self._count)
             for relay in relays:
                 relay.cancel()

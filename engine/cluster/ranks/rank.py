@@ -84,8 +84,8 @@ class Rank:
         sizes = await asyncio.to_thread(share_tiers, start.config, shard, device, page_bytes)
         tiers = await open_tiers(sizes.config, loaded)
         state = steward.root, steward.weights, steward.holdings()
-        capacities = tiers.capacities | {"disk": sizes.disk_pages}
-        self._core.send(Joined(socket.gethostname(), *state, sizes.page_bytes, capacities))
+        tiers.capacities["disk"] = sizes.disk_pages
+        self._core.send(Joined(socket.gethostname(), *state, sizes.page_bytes, tiers.capacities))
         answers = Handler(self._answer)
         await run_actors(start, loaded, tiers, self._inboxes, answers, answers)
 
