@@ -95,9 +95,8 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
 class Broadcast(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Tensors that a trainer will broadcast, in this order, as rank 0 of a group made for it."""
 
-    host: str
-    port: Annotated[int, Meta(ge=1, le=65535)]
-    """Where the trainer's `TCPStore` listens."""
+    init_method: Annotated[str, Meta(pattern=r"^(tcp://\S+:\d{1,5}|file:///.+)$")]
+    """Where the group meets: at the trainer's `TCPStore`, or in a new file for a `FileStore`."""
     tensors: Annotated[Sequence[tuple[str, str, Sequence[TokenCount]]], Meta(min_length=1)]
     """The name, dtype and shape of each."""
     backend: Literal["gloo", "nccl"] = "gloo"

@@ -25,7 +25,7 @@ def receive(
             raise EngineError(f"{name!r} is not a dtype")
     timeout, tensors = timedelta(seconds=broadcast.timeout), {}
     try:
-        store = dist.TCPStore(broadcast.host, broadcast.port, timeout=timeout)
+        store = _store(broadcast.init_method, timeout)
         kind: Any = dist.ProcessGroupGloo if broadcast.backend == "gloo" else dist.ProcessGroupNCCL
         group = kind(store, 1 + index, 1 + receivers, timeout)
         where = device if broadcast.backend == "nccl" else "cpu"
@@ -34,6 +34,16 @@ def receive(
             group.broadcast(tensor, 0).wait()
             tensors[name] = tensor.cpu()
         group.shutdown()
-    except RuntimeError as error:
+    except (RuntimeError, TypeError) as error:
         raise EngineError(f"the broadcast failed: {error}".partition("\n")[0]) from None
     return tensors
+
+
+def _store(address: str, timeout: timedelta) -> dist.Store:
+    scheme, _, place = address.partition("://")
+    if scheme == "tcp":
+        host, _, port = place.rpartition(":")
+        return dist.TCPStore(host.strip("[]"), int(port), timeout=timeout)
+    store = dist.FileStore(place)
+    store.set_timeout(timeout)
+    return store

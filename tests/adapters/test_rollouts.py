@@ -1,8 +1,8 @@
 """Weights change between replies, whole or not at all, and a restart never brings old ones back."""
 
 import asyncio
+import os
 import re
-import socket
 import subprocess
 import sys
 import tempfile
@@ -11,15 +11,16 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-import torch.distributed as dist
 from safetensors.torch import save_file
 
-from engine import Broadcast, Engine, EngineError, InvalidRequest, SamplingParams, Unavailable
+from engine import Engine, EngineError, InvalidRequest, SamplingParams, Unavailable
 from engine import messages as m
 from tests.support.adapters import save_lora
 from tests.support.core import Answer, open_core
 from tests.support.families import make_model, save
 from tests.support.models import logprob_error, prompt
+from tests.support.network import isolated
+from tests.support.trainer import broadcast
 
 DOCUMENT = prompt(53)
 SETTINGS = {"device": "cpu", "dtype": "float32", "host_cache": 0, "disk_cache": 0}
@@ -41,24 +42,6 @@ async def sample(engine, count=6, **more):
 def kill_core():
     (core,) = (c for c in psutil.Process().children() if "engine.actors.core_main" in c.cmdline())
     core.kill()
-
-
-async def broadcast(engine, tensors):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-        descriptor = listener.detach()
-    store = dist.TCPStore(
-        "127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=descriptor
-    )
-
-    def send():
-        group = dist.ProcessGroupGloo(store, 0, 2)
-        for tensor in tensors.values():
-            group.broadcast(tensor, 0).wait()
-
-    listed = [(name, str(tensor.dtype), tensor.shape) for name, tensor in tensors.items()]
-    update = engine.update_weights(Broadcast(host="127.0.0.1", port=port, tensors=listed))
-    await asyncio.gather(update, asyncio.to_thread(send))
 
 
 async def test_a_training_run_from_no_weights_through_restarts(tmp_path, monkeypatch):
@@ -178,3 +161,30 @@ def test_the_example_trains_on_rollouts_from_its_own_weights(tiny):
     output = subprocess.check_output([sys.executable, example, tiny, "3"], text=True)
     drifts = re.findall(r"step \d: .* within (\S+)", output)
     assert [float(drift) < 0.001 for drift in drifts] == [True] * 3
+
+
+OVER_TCP = """
+import asyncio, sys, torch, torch.distributed as dist
+from safetensors.torch import load_file
+from engine import Broadcast, Engine
+from tests.support.trainer import listed, send
+
+async def main(folder):
+    tensors = load_file(f"{folder}/model.safetensors")
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    source = Broadcast(init_method=f"tcp://127.0.0.1:{store.port}", tensors=listed(tensors))
+    async with Engine(folder, device="cpu", disk_cache=0, load_format="none", tp=2) as engine:
+        sending = asyncio.create_task(asyncio.to_thread(send, store, tensors, 2))
+        print(await engine.update_weights(source), await engine.update_weights(folder))
+        await sending
+
+asyncio.run(main(sys.argv[1]))
+"""
+
+
+@pytest.mark.full
+def test_two_ranks_take_a_broadcast_over_tcp(tiny):
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [*isolated(), sys.executable, "-c", OVER_TCP, tiny]
+    received, loaded = subprocess.check_output(command, env=environment, text=True).split()
+    assert received == loaded

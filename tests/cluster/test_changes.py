@@ -1,33 +1,12 @@
 """Adapters and broadcast weights, as replicas come and go."""
 
-import asyncio
-import socket
-
-import torch.distributed as dist
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from engine import Broadcast
 from tests.cluster.asking import ask, each, settle, states, until
 from tests.support.adapters import save_lora
 from tests.support.models import prompt
-
-
-async def broadcast(engine, tensors, receivers):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port, descriptor = listener.getsockname()[1], listener.detach()
-    store = dist.TCPStore(
-        "127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=descriptor
-    )
-
-    def send():
-        group = dist.ProcessGroupGloo(store, 0, 1 + receivers)
-        for tensor in tensors.values():
-            group.broadcast(tensor, 0).wait()
-
-    listed = [(name, str(tensor.dtype), tensor.shape) for name, tensor in tensors.items()]
-    update = engine.update_weights(Broadcast(host="127.0.0.1", port=port, tensors=listed))
-    await asyncio.gather(update, asyncio.to_thread(send))
+from tests.support.trainer import broadcast
 
 
 async def test_an_adapter_reaches_every_replica_and_one_that_joins_later(replicas, tiny, tmp_path):

@@ -3,7 +3,6 @@
 import importlib.util
 import json
 import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -13,24 +12,20 @@ import pytest
 
 from tests.cluster.on_ray import kill
 from tests.support.models import expected_logprobs
-
-ISOLATED = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+from tests.support.network import isolated
 
 
 @pytest.fixture
 def play(tiny):
     if importlib.util.find_spec("ray") is None:
         pytest.skip("Ray is not installed")
-    try:
-        subprocess.run([*ISOLATED, "true"], check=True, capture_output=True)
-    except (OSError, subprocess.CalledProcessError):
-        pytest.skip("`unshare -n` or `ip` is refused here, and Ray is not started without them")
+    prefix = isolated()
 
     def run(scenario):
         with tempfile.TemporaryDirectory(dir="/tmp") as home:  # Ray's sockets need a short path
             command = [sys.executable, "-m", "tests.cluster.on_ray", scenario, str(tiny), home]
             env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-            script = psutil.Popen([*ISOLATED, *command], env=env)
+            script = psutil.Popen([*prefix, *command], env=env)
             try:
                 assert script.wait(400) == 0
             finally:

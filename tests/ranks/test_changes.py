@@ -106,7 +106,7 @@ async def test_each_rank_is_a_receiver_of_a_broadcast(tmp_path, monkeypatch):
         return new.state_dict()
 
     monkeypatch.setattr("engine.executor.steward.receive", receive)
-    broadcast = Broadcast(host="127.0.0.1", port=1, tensors=[("any", "float32", [1])])
+    broadcast = Broadcast(init_method="file:///unused", tensors=[("any", "float32", [1])])
     async with split_core(save(old, tmp_path), PP) as core:
         await core.command(m.ReceiveWeights(broadcast))
         assert logprob_error(new, DOCUMENT, await core.generate(DOCUMENT, 3)) < 0.001
