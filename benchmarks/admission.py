@@ -193,6 +193,7 @@ async def serve(name: str, workload: Workload, options: argparse.Namespace) -> R
         device_cache_tokens=workload.pages * PAGE,
         host_cache=options.host_cache,
         disk_cache=0,
+        speculate="off",
     )
     start = m.Start(config, str(locate(options.model, weights=False)))
     cores, threads = {policy: Core() for policy in POLICIES}, torch.get_num_threads()

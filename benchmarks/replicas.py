@@ -63,6 +63,7 @@ async def _chat(model: Path, options: argparse.Namespace, replicas: int, routing
         "device_cache_tokens": options.tokens // replicas,
         "host_cache": 0,
         "disk_cache": 0,
+        "speculate": "off",
     }
     async with Engine(model, load_format="dummy", device="cpu", **settings) as engine:
         await asyncio.gather(*(client() for _ in range(options.concurrency)))

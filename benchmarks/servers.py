@@ -32,11 +32,15 @@ def _flag(name: str, value: object) -> list[str]:
 
 
 class Server:
-    """`python -m engine serve MODEL` with `settings` as flags, for the length of a `with` block."""
+    """`python -m engine serve MODEL` with `settings` as flags, for the length of a `with` block.
+
+    Speculation is off unless asked for: replies to random prompts loop, which would flatter it.
+    """
 
     def __init__(self, model: object, env: Mapping[str, str] | None = None, **settings: object):
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
+        settings.setdefault("speculate", "off")
         flags = [word for name, value in settings.items() for word in _flag(name, value)]
         serve = [sys.executable, "-m", "engine", "serve"]
         self.command = [*serve, str(model), f"--port={port}", *flags]

@@ -88,9 +88,9 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     ] = "auto"
     speculate: Annotated[
         str,
-        about("speed", "what drafts tokens: off, ngram, mtp, or a small model's hub id or folder"),
+        about("speed", "what drafts tokens: auto, off, ngram, mtp, or a small model"),
         Meta(min_length=1),
-    ] = "off"
+    ] = "auto"
     disable_cascade_attn: Annotated[
         bool, about("speed", "read a shared prefix once for each request, not once for all")
     ] = False

@@ -62,7 +62,8 @@ def run(scratch: Path, seconds: float) -> Iterator[Finding]:
     model = write_model(scratch / "model", layers=4, heads=4, head_size=64)
     cache, record = scratch / "cache", Record(seconds)
     # One kernel thread leaves a core for the front and the clients.
-    with Server(model, {"OMP_NUM_THREADS": "1"}, disk_cache_dir=cache, **_SETTINGS) as server:
+    settings = _SETTINGS | {"disk_cache_dir": cache, "speculate": "auto"}
+    with Server(model, {"OMP_NUM_THREADS": "1"}, **settings) as server:
         uvloop.run(_Soak(server, cache, record).run())
         try:
             record.restarts = server.settle()["core_restarts"]

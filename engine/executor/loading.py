@@ -98,7 +98,8 @@ def load(
     )
     kinds = f"{config.quantization or ops.weight_dtype} weights, {ops.kv_format or ops.kv_dtype} KV"
     summary = f"{opened.summary}; {ops.name} kernels on {device.description}, {kinds}"
-    summary = summary.replace("torch.", "") + f", drafts by {config.speculate}" * bool(drafter)
+    drafting = "ngram" if config.speculate == "auto" else config.speculate
+    summary = summary.replace("torch.", "") + f", drafts by {drafting}" * bool(drafter)
     return Loaded(
         device, runner, limits, steward, steward.root, facts, summary, seconds, speculator
     )

@@ -24,7 +24,7 @@ from tests.support.trainer import broadcast
 
 DOCUMENT = prompt(53)
 SETTINGS = {"device": "cpu", "dtype": "float32", "host_cache": 0, "disk_cache": 0}
-SETTINGS |= {"max_num_seqs": 2, "device_cache_tokens": 4096}
+SETTINGS |= {"max_num_seqs": 2, "device_cache_tokens": 4096, "speculate": "off"}
 QUERIES = "model.layers.0.self_attn.q_proj.weight"
 
 

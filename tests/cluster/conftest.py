@@ -82,5 +82,5 @@ def cores(monkeypatch):
 def replicas(tiny, cores):
     """Makes an Engine with two. The host and disk tiers are off unless asked for."""
     usual = {"dp": 2, "device": "cpu", "host_cache": 0, "disk_cache": 0}
-    usual |= {"device_cache_tokens": 4096, "enforce_eager": True}
+    usual |= {"device_cache_tokens": 4096, "enforce_eager": True, "speculate": "off"}
     return lambda **settings: Engine(tiny, **usual | settings)

@@ -10,6 +10,7 @@ import transformers
 
 from benchmarks.admission import Greedy
 from engine import Engine, EngineError, SamplingParams
+from engine.config import EngineConfig
 from engine.executor.steering import Steerer
 from engine.grammars.spec import Vocabulary
 from engine.recipe import Steering
@@ -172,7 +173,14 @@ async def test_sampled_tokens_keep_the_models_distribution(tiny, near):
 async def test_a_stop_string_ends_a_reply_within_accepted_drafts(tiny):
     """In a core of its own, so with the real pace."""
     params = SamplingParams(max_tokens=400, logit_bias={64: 50}, stop="a" * 301, logprobs=1)
-    async with Engine(tiny, speculate="ngram", host_cache=0, disk_cache=0) as engine:
+    async with Engine(tiny, host_cache=0, disk_cache=0) as engine:
         reply = await engine.generate("b", params)
         assert (await engine.stats())["accepted_tokens"] > 0
     assert (reply.text, reply.usage.completion_tokens, len(reply.logprobs)) == ("", 301, 301)
+
+
+@pytest.mark.parametrize(("kernels", "drafts"), [("cpu", True), ("reference", False)])
+async def test_lookup_is_on_by_default_only_where_it_changes_no_bit(tiny, kernels, drafts):
+    default = EngineConfig(model="").speculate
+    async with open_core(tiny, kernels=kernels, speculate=default) as core:
+        assert ("drafts by ngram" in core.ready.result().summary[0]) == drafts

@@ -85,8 +85,8 @@ class Core:
 
 @contextlib.asynccontextmanager
 async def open_core(model, on=None, **settings):
-    """The host and disk tiers are off unless asked for. `on` is a Device."""
-    defaults = {"device": "cpu", "host_cache": 0, "device_cache_tokens": 4096}
+    """The host and disk tiers and speculation are off unless asked for. `on` is a Device."""
+    defaults = {"device": "cpu", "host_cache": 0, "device_cache_tokens": 4096, "speculate": "off"}
     defaults["disk_cache"] = "256MiB" if "disk_cache_dir" in settings else 0
     core = Core()
     start = m.Start(make_config(model=model, **defaults | settings), str(model))

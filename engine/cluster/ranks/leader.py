@@ -42,7 +42,7 @@ class Leader:
 
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[Worker]:
-        if self._start.config.speculate != "off":
+        if self._start.config.speculate not in ("auto", "off"):
             raise EngineError("speculate must be off with a tp or a pp of more than 1")
         async with contextlib.AsyncExitStack() as stack:
             addresses = await self._spawn(stack)

@@ -29,6 +29,10 @@ def open_drafter(
     """The drafter, and the model as it must then be run. Its loader must still be open."""
     if settings.speculate == "off":
         return None, main
+    if settings.speculate == "auto":  # only where it changes no bit, and is known to cost little
+        exact = device.ops.name == "cpu" and main.model.capturable
+        suits = exact and config.task == "generate" and settings.devices_per_replica == 1
+        return NgramDrafter() if suits else None, main
     if config.task != "generate":
         raise EngineError("speculate must be off for a model that does not generate")
     if settings.speculate == "ngram":
