@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import json
+import os
 import random
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from numbers import Integral
@@ -12,8 +13,18 @@ from typing import Any, Self
 import aiohttp
 import msgspec
 
-from engine import Chat, Delta, EngineError, InvalidRequest, Overloaded, SamplingParams, Unavailable
-from engine.results import join_choices
+from engine import (
+    Broadcast,
+    Chat,
+    Delta,
+    EngineError,
+    InvalidRequest,
+    Overloaded,
+    SamplingParams,
+    Unavailable,
+)
+from engine.results import join_choices, unit_length
+from engine.rollouts import WeightSource
 from engine.text.embeddings import are_embeddings
 from engine.text.prompts import Prompt
 from engine.validation import check_unicode, checked
@@ -26,7 +37,7 @@ _FIRST_BACKOFF, _LONGEST_BACKOFF, _LONGEST_RETRY_AFTER = 0.25, 8.0, 60.0
 class Client:
     """The server at `url`, for the length of an `async with` block.
 
-    `admin_key` is for `clear_cache` alone. A call that is turned away with 429 or 503 is made
+    `admin_key` is for the calls that change it. A call that is turned away with 429 or 503 is made
     again up to `max_retries` times, but never once its reply has begun. `timeout` is the most
     seconds to wait for a connection or for a reply's next piece, and None waits for ever.
     """
@@ -97,14 +108,62 @@ class Client:
         params = msgspec.structs.replace(params or SamplingParams(), max_tokens=0)
         await self.generate(prompt, params)
 
+    async def embed(self, prompt: Prompt, params: SamplingParams | None = None) -> list[float]:
+        """The final state of the prompt's last token, scaled to a length of 1."""
+        return unit_length(await self._pool("embed", prompt, params))
+
+    async def score(self, prompt: Prompt, params: SamplingParams | None = None) -> list[float]:
+        """What a reward or classification head makes of the prompt: one number for each label."""
+        return await self._pool("score", prompt, params)
+
+    async def load_adapter(
+        self, name: str, path: str | os.PathLike[str], *, replace: bool = False
+    ) -> None:
+        """`path` is on the server's machine, or a hub id."""
+        fields = {"lora_name": name, "lora_path": os.fspath(path), "load_inplace": replace}
+        await self._change("/v1/load_lora_adapter", **fields)
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._change("/v1/unload_lora_adapter", lora_name=name)
+
+    async def update_weights(self, source: WeightSource, *, version: str | None = None) -> str:
+        """`source` is a path on the server's machine, or a `Broadcast`. Returns the version."""
+        if isinstance(source, Broadcast):
+            fields: dict[str, object] = {"broadcast": source}
+        elif isinstance(source, str | os.PathLike):
+            fields = {"path": os.fspath(source)}
+        else:
+            raise InvalidRequest("tensors cannot go over HTTP: give a path or a Broadcast")
+        return (await self._change("/admin/weights", version=version, **fields))["version"]
+
+    async def pause(self) -> None:
+        await self._change("/admin/pause")
+
+    async def resume(self) -> None:
+        await self._change("/admin/resume")
+
+    async def sleep(self) -> None:
+        await self._change("/admin/sleep")
+
+    async def wake(self) -> None:
+        await self._change("/admin/wake")
+
     async def clear_cache(self) -> None:
         """Empty every tier. On disk that includes the pages of other models."""
-        async with self._call("POST", "/admin/cache/clear", key="admin_key") as response:
-            await response.read()
+        await self._change("/admin/cache/clear")
 
     async def stats(self) -> dict[str, Any]:
         """What `GET /stats` gives."""
         async with self._call("GET", "/stats") as response:
+            return msgspec.json.decode(await response.read(), type=dict[str, Any])
+
+    async def _pool(self, task: str, prompt: Prompt, params: SamplingParams | None) -> list[float]:
+        body = _encode(prompt, params or SamplingParams(), task)
+        async with self._call("POST", "/native/generate", body) as response:
+            return _delta(await response.read()).pooled
+
+    async def _change(self, route: str, /, **fields: object) -> dict[str, Any]:
+        async with self._call("POST", route, _to_json(fields, "body"), "admin_key") as response:
             return msgspec.json.decode(await response.read(), type=dict[str, Any])
 
     @contextlib.asynccontextmanager
@@ -152,7 +211,7 @@ class Client:
 # Requests
 
 
-def _encode(prompt: Prompt, params: SamplingParams) -> bytes:
+def _encode(prompt: Prompt, params: SamplingParams, pool: str | None = None) -> bytes:
     """Refuses, as `Engine` would, what JSON would change on the way or cannot carry."""
     if are_embeddings(prompt) and hasattr(prompt, "tolist"):
         prompt = prompt.tolist()
@@ -161,9 +220,10 @@ def _encode(prompt: Prompt, params: SamplingParams) -> bytes:
     for name in ("stop", "cache_salt"):
         check_unicode(getattr(params, name), name)
     checked(params, SamplingParams)
-    return b'{"prompt":%b,"params":%b}' % (
+    return b'{"prompt":%b,"params":%b%b}' % (
         _to_json(prompt, "prompt"),
         _to_json(params, "structured_outputs"),  # its schema is all that was left unchecked
+        b',"pool":"%b"' % pool.encode() if pool else b"",
     )
 
 

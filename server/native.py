@@ -1,7 +1,7 @@
 """The route that carries `server.client.Client`'s requests, in the engine's own types. Internal."""
 
 import contextlib
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from aiohttp import web
@@ -9,7 +9,7 @@ from aiohttp import web
 from engine import Chat, EngineError, SamplingParams
 from engine.front import Front
 from server.openai.errors import error_body, status_of
-from server.wire import EventStream, convert_body, read_body
+from server.wire import EventStream, convert_body, json_response, read_body
 
 
 class NativeRequest(msgspec.Struct, forbid_unknown_fields=True):
@@ -17,6 +17,8 @@ class NativeRequest(msgspec.Struct, forbid_unknown_fields=True):
 
     prompt: str | list[Any] | dict[str, Any]
     params: dict[str, Any] = {}
+    pool: Literal["embed", "score"] | None = None
+    """In place of a stream, answer with one delta that has `pooled`."""
 
 
 class Native:
@@ -30,7 +32,10 @@ class Native:
         """One event for each delta."""
         body = await read_body(request, NativeRequest)
         prompt = convert_body(body.prompt, Chat) if isinstance(body.prompt, dict) else body.prompt
-        job = await self._front.prepare(prompt, convert_body(body.params, SamplingParams))
+        params = convert_body(body.params, SamplingParams)
+        if body.pool:
+            return json_response((await self._front.pool(body.pool, [prompt], params))[0])
+        job = await self._front.prepare(prompt, params)
         events = EventStream(request)
         with contextlib.suppress(ConnectionResetError):
             await events.relay(self._front.stream(job), _error_event)

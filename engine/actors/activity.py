@@ -10,6 +10,11 @@ log = logging.getLogger("kvtier")
 _SECONDS = 9.0  # just under two of the supervisor's probes
 
 
+def _prefilled(stats: Stats) -> int:
+    rejected = stats.drafted_tokens - stats.accepted_tokens
+    return stats.computed_tokens - stats.generated_tokens - rejected
+
+
 class ActivityLog:
     def __init__(self, heading: str = "") -> None:
         self._heading = heading
@@ -25,7 +30,7 @@ class ActivityLog:
             return
         self._last = now, stats
         generated = stats.generated_tokens - before.generated_tokens
-        computed = max(0, stats.computed_tokens - before.computed_tokens - generated)
+        computed = max(0, _prefilled(stats) - _prefilled(before))
         reused = ", ".join(
             f"{tier} {count - before.cached_tokens_by_tier[tier]}"
             for tier, count in stats.cached_tokens_by_tier.items()

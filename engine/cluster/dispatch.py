@@ -106,7 +106,7 @@ class Dispatcher:
             if request.route is None and request.crashes >= _MAX_CRASHES:  # it may be the cause
                 del self._requests[number]
                 error = "two replicas stopped during this request"
-                self._owner.send(m.Outputs([m.Output(number, [], error=error)]))
+                self._owner.send(m.Outputs([m.Output(number, [], error=error, unavailable=True)]))
             elif request.route is None and self._decoders:
                 self._place(request, self._decoders)
 

@@ -33,7 +33,7 @@ def supervise(config: EngineConfig, owner: Address[Any]) -> "Supervisor | Replic
             raise EngineError(f"bad setting: {name} needs distributed_executor_backend ray")
     if config.distributed_executor_backend == "ray":
         if importlib.util.find_spec("ray") is None:
-            raise EngineError("distributed_executor_backend ray needs `pip install kvtier[ray]`")
+            raise EngineError("distributed_executor_backend ray needs the extra kvtier[ray]")
         from engine.cluster.on_ray.site import RayCluster
 
         return Replicas(config, owner, RayCluster(config))

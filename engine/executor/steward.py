@@ -14,7 +14,7 @@ from engine.executor.runner import Runner
 from engine.executor.speculation.drafter import Drafter
 from engine.models.adapters.bank import Bank
 from engine.models.broadcast import receive
-from engine.models.checkpoint import Safetensors, read_tensor
+from engine.models.checkpoint import Safetensors
 from engine.models.updates import LiveWeights
 from tiers.keys import root_key
 
@@ -109,8 +109,8 @@ class Steward:
                 self._asleep = False
 
     def _load(self, *sources: Path) -> None:
-        files = Safetensors(*sources).files
-        self._update({name: read_tensor(path, name) for name, path in files.items()}, files)
+        checkpoint = Safetensors(*sources)
+        self._update(checkpoint.mapped(), checkpoint.files)
 
     def _update(self, tensors: Mapping[str, torch.Tensor], files: Mapping[str, Path]) -> None:
         before = self._weights.digest

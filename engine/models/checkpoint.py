@@ -132,6 +132,11 @@ class Safetensors(Checkpoint):
     def shape_of(self, name: str) -> Shape | None:
         return tuple(_open(self.files[name]).get_slice(name).get_shape()) if name in self else None
 
+    def mapped(self) -> dict[str, Tensor]:
+        """All tensors at once, unchecked, with each file mapped only once."""
+        opened = {path: _open(path) for path in set(self.files.values())}
+        return {name: opened[path].get_tensor(name) for name, path in self.files.items()}
+
     def finish(self) -> dict[str, bytes]:
         self._progress.close()
         return super().finish()

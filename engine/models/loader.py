@@ -81,8 +81,7 @@ class Loader:
         """The `modules` of other devices."""
         self.twins: dict[str, str] = {}
         """Tensors that a checkpoint may hold as copies of others."""
-        self._quantizer = quantizer
-        self.source = self.source_of(checkpoint)
+        self.source = Source(checkpoint, quantizer(checkpoint))
 
     @property
     def modules(self) -> dict[str, tuple[int, int]]:
@@ -94,7 +93,7 @@ class Loader:
         }
 
     def source_of(self, checkpoint: Checkpoint) -> Source:
-        return Source(checkpoint, self._quantizer(checkpoint))
+        return Source(checkpoint, self.source.quantizer.over(checkpoint))
 
     def hold(self, make: Callable[[Source], Held]) -> Held:
         """`make` must read only from the source that it is given, and keep none of it."""

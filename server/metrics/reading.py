@@ -85,6 +85,8 @@ def _of_scheduler(stats: Stats) -> Iterator[Metric]:
     yield _counter("steps", "Forward passes", stats.steps)
     yield _counter("busy_seconds", "Time spent in forward passes", stats.busy_seconds)
     yield _counter("prompt_tokens", "Prompt tokens, reused or not", stats.prompt_tokens)
+    yield _counter("drafted_tokens", "Drafts that the model checked", stats.drafted_tokens)
+    yield _counter("accepted_tokens", "Drafts that were right", stats.accepted_tokens)
     yield _counter("computed_tokens", "Tokens that went through the model", stats.computed_tokens)
     yield _counter("generated_tokens", "Tokens of replies", stats.generated_tokens)
     yield _counter(

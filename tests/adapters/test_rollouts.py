@@ -139,6 +139,15 @@ async def test_updated_weights_share_bits_and_pages_with_the_same_loaded_fresh(
     assert (updated, updated.cached, fresh.cached) == (fresh, {}, {"disk": 48})
 
 
+async def test_an_update_is_quantized_by_the_plan_that_the_server_began_with(tiny, tmp_path):
+    (plan := tmp_path / "plan.json").write_text('{"default": "int8"}')
+    async with open_core(tiny, quantization=str(plan)) as core:
+        before = await core.generate(DOCUMENT, cache_store=False)
+        plan.write_text('{"default": "fp8"}')
+        await core.command(m.LoadWeights(str(tiny)))
+        assert await core.generate(DOCUMENT) == before
+
+
 async def test_sleep_gives_back_the_pages_and_keeps_the_host_tier(tiny):
     def resident():
         return psutil.Process().memory_info().rss >> 20

@@ -8,7 +8,7 @@ import pytest
 import requests
 import torch
 
-from engine import InvalidRequest, SamplingParams
+from engine import Broadcast, InvalidRequest, SamplingParams, Unavailable
 from server.client import Client
 from tests.support.adapters import save_lora, save_prompt_adapter
 from tests.support.core import Answer
@@ -79,7 +79,7 @@ def test_every_protocol_knows_the_adapters_and_no_others(server):
         for name in ("lora", None)
     )
     assert tuned == complete(server, "lora", prompt="Hello", temperature=0).logprobs != plain
-    assert tgi("other").status_code == 404
+    assert (tgi("other").status_code, "adapter_id" in tgi("other").text) == (404, True)
     with client(server) as api:
         cards = [(card.id, card.parent) for card in api.models.list()]
         assert cards == [("m", None), ("lora", "m"), ("soft", "m")]
@@ -166,3 +166,28 @@ async def test_pause_update_sleep_and_wake(server, folder):
     assert post(server, "/admin/wake").ok
     awake = complete(server)
     assert (awake, awake.cached) == (before, 0)
+
+
+async def test_the_client_makes_each_change(server, folder):
+    async with Client(server.url, admin_key="boss", max_retries=0) as api:
+        embedding = post(server, "/v1/embeddings", input=DOCUMENT).json()["data"][0]["embedding"]
+        assert await api.embed(DOCUMENT) == embedding
+        await api.load_adapter("again", folder / "lora")
+        assert await api.embed(DOCUMENT, SamplingParams(adapter="again")) != embedding
+        await api.unload_adapter("again")
+        await api.pause()
+        await api.sleep()
+        assert await api.update_weights(folder / "base", version="same") == "same"
+        await api.resume()
+        with pytest.raises(Unavailable, match="asleep"):
+            await api.generate(DOCUMENT)
+        await api.wake()
+        assert (await api.generate("a", SamplingParams(max_tokens=1))).weights_version == "same"
+        elsewhere = Broadcast(init_method="file:///unused", tensors=[("a", "float99", (1,))])
+        for call, named in [
+            (api.score(DOCUMENT), "scoring head"),
+            (api.update_weights({"a": torch.ones(1)}), "over HTTP"),
+            (api.update_weights(elsewhere), "float99"),
+        ]:
+            with pytest.raises(InvalidRequest, match=named):
+                await call

@@ -3,9 +3,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from benchmarks.gpu.__main__ import Row, evaluate
 
 
+@pytest.mark.full
 def test_the_rehearsal_runs_every_row():
     command = [sys.executable, "-m", "benchmarks.gpu", "--rehearse"]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

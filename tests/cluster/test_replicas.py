@@ -12,7 +12,7 @@ from engine.cluster import members
 from engine.cluster import replicas as lifecycle
 from engine.cluster.devices import with_own_devices
 from engine.config import make_config
-from engine.errors import EngineError, InvalidRequest
+from engine.errors import EngineError, InvalidRequest, Unavailable
 from tests.cluster.asking import as_answer, ask, each, sampling, settle, states, until
 from tests.support.models import prompt
 
@@ -75,14 +75,17 @@ async def test_a_reply_moves_when_its_replica_dies_and_waits_when_all_do(
         assert (await settle(engine))["core_restarts"] == 3
 
 
-async def test_a_request_that_kills_replicas_gets_only_two(replicas, cores):
+async def test_a_request_that_kills_replicas_gets_only_two(replicas, cores, monkeypatch):
     async with replicas(dp=3) as engine:
-        for core in cores.values():
-            core.before = lambda message, core=core: (
-                core.kill() if isinstance(message, m.Submit) else message
-            )
-        with pytest.raises(EngineError, match="two replicas stopped"):
+        kind, send = type(cores[0]), type(cores[0]).send
+
+        def deadly(core, message):  # to a core that has just been restarted too
+            return core.kill() if isinstance(message, m.Submit) else send(core, message)
+
+        monkeypatch.setattr(kind, "send", deadly)
+        with pytest.raises(Unavailable, match="two replicas stopped"):
             await ask(engine, prompt(20))
+        await until(engine, lambda stats: states(stats) == ["serving"] * 3)
         assert (await settle(engine))["core_restarts"] == 2
 
 

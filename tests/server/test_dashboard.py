@@ -10,7 +10,7 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from server.app import create_app
 from server.config import ServerConfig
-from tests.support.http import serve
+from tests.support.http import Stopped, serve
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 LINKS = re.compile(r'(?:src=|href=|from |import )"([^"]+)"')
@@ -19,7 +19,8 @@ LINKS = re.compile(r'(?:src=|href=|from |import )"([^"]+)"')
 @pytest.fixture
 async def http():
     """No request here gets as far as the engine."""
-    async with TestClient(TestServer(create_app(None, ServerConfig(api_key="k"), "m"))) as opened:
+    app = create_app(Stopped(), ServerConfig(api_key="k"), "m")
+    async with TestClient(TestServer(app)) as opened:
         yield opened
 
 

@@ -1,7 +1,6 @@
 """The OpenAPI document, against the application that it describes."""
 
 import re
-from types import SimpleNamespace
 
 import jsonschema
 import pytest
@@ -9,6 +8,7 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from server.app import create_app
 from server.config import ServerConfig
+from tests.support.http import Stopped
 
 KEYS = {"apiKey": "user", "adminKey": "admin"}
 
@@ -19,12 +19,6 @@ async def http():
     app = create_app(Stopped(), ServerConfig(api_key="user", admin_key="admin"), "m")
     async with TestClient(TestServer(app)) as opened:
         yield opened
-
-
-class Stopped:
-    healthy = False
-    adapters = SimpleNamespace(names=[])
-    rollouts = SimpleNamespace(refusal=None, pause=None, resume=None, sleep=None, wake=None)
 
 
 @pytest.fixture

@@ -293,7 +293,6 @@ def test_vllms_routes_refuse_in_openais_shape(server, path, body, field):
     ("field", "value"),
     [
         ("watermark", True),
-        ("adapter_id", "other"),
         ("best_of", 2),
         ("seed", 2**64),
         ("temperature", -1),

@@ -1,9 +1,19 @@
 """A real server, and the real OpenAI client."""
 
+from types import SimpleNamespace
+
 import openai
 
 from benchmarks.servers import Server
 from tests.support.core import Answer
+
+
+class Stopped:
+    """A front for tests whose requests never get as far as the engine."""
+
+    healthy = False
+    adapters = SimpleNamespace(names=[])
+    rollouts = SimpleNamespace(refusal=None, pause=None, resume=None, sleep=None, wake=None)
 
 
 def serve(model, **settings):

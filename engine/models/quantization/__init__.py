@@ -1,6 +1,8 @@
 """Reading weights that were published quantized, and quantizing others as they are read."""
 
+import copy
 from collections.abc import Iterable
+from typing import Self
 
 from torch import Tensor
 
@@ -38,6 +40,12 @@ class Quantizer:
         if self._published:
             return self._published.identity
         return f"rounding {rounding.VERSION}: {self._plan.identity}" if self._plan else ""
+
+    def over(self, checkpoint: Checkpoint) -> Self:
+        """For an update. It keeps the plan, whatever has since become of the plan's file."""
+        other = copy.copy(self)
+        other._checkpoint, other._stored, other.modules = checkpoint, [], []
+        return other
 
     def read(self, module: str, outputs: int, inputs: int) -> Weight:
         if self._published and self._published.stores(self._checkpoint, module):

@@ -33,7 +33,10 @@ const throughput = {
   bar: (span) => ({ plain: throughput.figure(span) }),
   figure: (span) => perSecond(span, (stats) => stats.generated_tokens),
   note(span) {
-    const prefill = perSecond(span, (stats) => stats.computed_tokens - stats.generated_tokens);
+    const prefill = perSecond(span, (stats) => {
+      const rejected = stats.drafted_tokens - stats.accepted_tokens;
+      return stats.computed_tokens - stats.generated_tokens - rejected;
+    });
     return `prefill ${rate(Math.max(0, prefill))}`;
   },
 };
