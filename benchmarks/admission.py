@@ -23,6 +23,7 @@ from engine import messages as m
 from engine.actors.core import run_core
 from engine.actors.mailbox import Mailbox
 from engine.config import make_config
+from engine.executor.cpu_device import CpuDevice
 from engine.models.files import locate
 from engine.recipe import Recipe
 from engine.scheduler.admission import Admission
@@ -30,8 +31,10 @@ from engine.scheduler.prefix_cache import PrefixCache
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.sequence import Sequence
 from engine.stats import Stats
+from engine_kernels.cpu import CpuOps
 
 PAGE, VOCABULARY = 16, 4096
+_THREADS = torch.get_num_threads()
 
 
 class Greedy(Admission):
@@ -196,13 +199,14 @@ async def serve(name: str, workload: Workload, options: argparse.Namespace) -> R
         speculate="off",
     )
     start = m.Start(config, str(locate(options.model, weights=False)))
-    cores, threads = {policy: Core() for policy in POLICIES}, torch.get_num_threads()
+    cores = {policy: Core() for policy in POLICIES}
     async with asyncio.TaskGroup() as tasks:
         for policy, core in cores.items():
             with patch("engine.scheduler.scheduler.Admission", POLICIES[policy]):
-                tasks.create_task(run_core(start, core.inbox, core.replies))
+                # Left to choose, each core after the first would find torch down to one thread.
+                ops = CpuOps(torch.device("cpu"), torch.bfloat16, threads=_THREADS)
+                tasks.create_task(run_core(start, core.inbox, core.replies, CpuDevice(ops)))
                 await core.replies.receive()
-            torch.set_num_threads(threads)  # a core takes them for its kernels
         row = await contest(name, workload, cores, options.rounds)
         for core in cores.values():
             core.inbox.send(m.Closed())
