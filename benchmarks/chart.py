@@ -9,7 +9,7 @@ from matplotlib.ticker import NullFormatter, NullLocator
 
 from benchmarks.comparison import Row
 
-SOURCES = {"cold": "#6b7280", "disk": "#c2410c", "host": "#0f766e", "device": "#1d4ed8"}
+SOURCES = {"cold": "#6b7280", "disk": "#c2410c", "host": "#1d4ed8", "device": "#0f766e"}
 
 
 def draw(rows: Sequence[Row], title: str, path: Path) -> None:
