@@ -13,11 +13,10 @@ import torch
 from torch import Tensor
 
 from benchmarks.gpu.parts import PAGE, Parts
-from engine.models.linear import LowRank, Update
 from engine.models.quantization.rounding import METHODS
 from engine_kernels.cuda import CudaOps
 from engine_kernels.ops import Batch, Groups, Routing
-from engine_kernels.weights import Format, Matrix, take_rows
+from engine_kernels.weights import Format, LowRank, Matrix, Update, take_rows
 
 RANK = 16
 
@@ -115,7 +114,7 @@ class Features(Parts):
         self, project: Callable[[], Tensor], low_rank: LowRank, x: Tensor, groups: Groups
     ) -> Tensor:
         y = project()
-        low_rank.add(self._device.ops, x, y, groups)
+        self._device.ops.add_low_rank(x, y, low_rank, groups)
         return y
 
     def _unshared(self) -> Batch:

@@ -2,35 +2,14 @@
 
 from collections.abc import Mapping
 from itertools import pairwise, starmap
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from engine.models.loader import Loader, Source
 from engine.models.shard import Part
-from engine_kernels.ops import Groups, Ops
-from engine_kernels.weights import Matrix
-
-
-class Update(NamedTuple):
-    """The second factors of one module's adapters, and the columns that they read and write."""
-
-    up: Matrix
-    ranks: slice
-    outputs: slice
-
-
-class LowRank(NamedTuple):
-    """Stacks with a weight for each adapter slot. `down` serves all the updates."""
-
-    down: Matrix
-    updates: dict[str, Update]
-
-    def add(self, ops: Ops, x: Tensor, y: Tensor, groups: Groups) -> None:
-        narrow = ops.grouped_linear(ops.take(x, groups.sources), self.down, groups)
-        for up, ranks, outputs in self.updates.values():
-            ops.mix(ops.grouped_linear(narrow[:, ranks], up, groups), groups, None, y[:, outputs])
+from engine_kernels.ops import Groups
+from engine_kernels.weights import LowRank, Matrix
 
 
 class Linear:
@@ -68,7 +47,7 @@ class Linear:
     def __call__(self, x: Tensor, adapters: Groups | None) -> Tensor:
         y = self._ops.linear(x, self._weight, self._bias)
         if adapters and self.low_rank:
-            self.low_rank.add(self._ops, x, y, adapters)
+            self._ops.add_low_rank(x, y, self.low_rank, adapters)
         return y
 
     def _read_weight(self, source: Source) -> Matrix:

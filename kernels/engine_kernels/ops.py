@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from engine_kernels.weights import Format, Matrix, Weight
+from engine_kernels.weights import Format, LowRank, Matrix, Weight
 
 KV_TRAILER = 4
 """Bytes that a quantized key or value takes beyond its codes: a float16 scale and offset."""
@@ -222,6 +222,12 @@ class Ops(ABC):
     @abstractmethod
     def store_choices(self, choices: Tensor, pages: Tensor, batch: Batch) -> None:
         """Write each token's int32 row to its slot in int16 [pages, page_size, k]."""
+
+    def add_low_rank(self, x: Tensor, y: Tensor, stacks: LowRank, groups: Groups) -> None:
+        """Add to `y` what each token's one group makes of its row of `x`. Ranks are at most 512."""
+        narrow = self.grouped_linear(self.take(x, groups.sources), stacks.down, groups)
+        for up, ranks, outputs in stacks.updates.values():
+            self.mix(self.grouped_linear(narrow[:, ranks], up, groups), groups, None, y[:, outputs])
 
     # Attention
 

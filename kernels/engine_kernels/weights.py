@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import gcd
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -57,6 +57,21 @@ class Matrix:
     def tensors(self) -> list[Tensor]:
         """Copying these over those of a like matrix makes the two equal."""
         return [self.data, *(extra for extra in self.extras if extra is not None)]
+
+
+class Update(NamedTuple):
+    """The second factors of one module's adapters, and the columns that they read and write."""
+
+    up: Matrix
+    ranks: slice
+    outputs: slice
+
+
+class LowRank(NamedTuple):
+    """Stacks with a weight for each adapter slot. `down` serves all the updates."""
+
+    down: Matrix
+    updates: dict[str, Update]
 
 
 def widen(weight: Weight) -> Tensor:

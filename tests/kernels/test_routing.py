@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from engine_kernels.ops import Groups, Routing
+from engine_kernels.weights import LowRank, Update
 from tests.kernels.operands import (
     CPU,
     PADDING,
@@ -71,6 +72,24 @@ def test_mix_passes_over_rows_in_no_group(ops, weighted, adding):
         strided(x, ops.device), moved, shares.to(ops.device) if weighted else None, ours
     )
     assert_close(ours if adding else mixed, REFERENCE.mix(x, groups, shares, into))
+
+
+@pytest.mark.parametrize("rank", [16, 48])
+def test_add_low_rank_over_runs_scattered_rows_and_rows_in_no_group(ops, rank):
+    choices = torch.tensor([2, 0, -1, 2, 3, 0, 2, *[0] * 31, -1, 3, 3], dtype=torch.int32)[:, None]
+    shapes = (2 * rank, 80), (48, rank), (112, rank)
+    down, *ups = ([(torch.randn(s) / 8).to(ops.weight_dtype) for _ in range(4)] for s in shapes)
+    x, y = activations(ops, 41, 80), activations(ops, 41, 176)
+
+    def add(backend, x, y):
+        first = Update(backend.stack(ups[0]), slice(0, rank), slice(0, 48))
+        second = Update(backend.stack(ups[1]), slice(rank, 2 * rank), slice(64, 176))
+        stacks = LowRank(backend.stack(down), {"q": first, "v": second})
+        backend.add_low_rank(x, y, stacks, backend.group(choices.to(x.device), 4))
+        return y
+
+    ours = add(ops, strided(x, ops.device), strided(y, ops.device))
+    assert_close(ours, add(REFERENCE, x.float(), y.float()).to(y.dtype))
 
 
 def test_store_choices(ops):

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from engine.errors import EngineError
 from engine.models.adapters.peft import Content, Factors, read_adapter
-from engine.models.linear import Linear, LowRank, Update
+from engine.models.linear import Linear
 from engine.models.loader import Loader
 from engine.recipe import Adapter
-from engine_kernels.weights import Matrix
+from engine_kernels.weights import LowRank, Matrix, Update
 
 _RANK_STEP = 16
 

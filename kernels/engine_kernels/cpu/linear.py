@@ -32,7 +32,7 @@ def pack(
 
 
 @inline
-def _multiply(
+def multiply(
     sums: Any, x: Pointer, x_stride: int, panel: Pointer, inputs: int, y: Pointer, y_stride: int
 ) -> None:
     for k in range(0, inputs, 2):
@@ -117,22 +117,22 @@ def linear(
             left = stop - row
             # Short tiles wait on their own sums, so seven or eight rows go as 4 + 3 or 4 + 4.
             if left == ROWS or left > 8:
-                _multiply(zero_tile(ROWS, PANEL), a, x_stride, panel, inputs, c, y_stride)
+                multiply(zero_tile(ROWS, PANEL), a, x_stride, panel, inputs, c, y_stride)
                 row += ROWS
             elif left == 5:
-                _multiply(zero_tile(5, PANEL), a, x_stride, panel, inputs, c, y_stride)
+                multiply(zero_tile(5, PANEL), a, x_stride, panel, inputs, c, y_stride)
                 row += 5
             elif left >= 4:
-                _multiply(zero_tile(4, PANEL), a, x_stride, panel, inputs, c, y_stride)
+                multiply(zero_tile(4, PANEL), a, x_stride, panel, inputs, c, y_stride)
                 row += 4
             elif left == 3:
-                _multiply(zero_tile(3, PANEL), a, x_stride, panel, inputs, c, y_stride)
+                multiply(zero_tile(3, PANEL), a, x_stride, panel, inputs, c, y_stride)
                 row += 3
             elif left == 2:
-                _multiply(zero_tile(2, PANEL), a, x_stride, panel, inputs, c, y_stride)
+                multiply(zero_tile(2, PANEL), a, x_stride, panel, inputs, c, y_stride)
                 row += 2
             else:
-                _multiply(zero_tile(1, PANEL), a, x_stride, panel, inputs, c, y_stride)
+                multiply(zero_tile(1, PANEL), a, x_stride, panel, inputs, c, y_stride)
                 row += 1
 
 

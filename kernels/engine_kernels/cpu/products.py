@@ -10,13 +10,13 @@ from math import prod
 import torch
 from torch import Tensor
 
-from engine_kernels.cpu import linear, quantized, rowwise
+from engine_kernels.cpu import linear, low_rank, quantized, rowwise
 from engine_kernels.cpu.dots import FP8_SHORTFALL
 from engine_kernels.cpu.launcher import Launcher, ceil_div
 from engine_kernels.cpu.linear import PANEL, ROWS
 from engine_kernels.cpu.team import Operand
 from engine_kernels.ops import Groups
-from engine_kernels.weights import Matrix, Quantized, Weight
+from engine_kernels.weights import LowRank, Matrix, Quantized, Weight
 
 _BLOCK_BYTES = 256 << 10  # a block of input rows stays in the second-level cache
 _MOST_WORK = 1 << 23  # multiply-adds in an item: few enough to share evenly
@@ -84,6 +84,17 @@ class Products(Launcher):
         y = self._empty(rows, heads * stack.outputs)
         self._launch(linear.trim, rows, padded, y, heads, padded.shape[1] // heads, stack.outputs)
         return y
+
+    def add_low_rank(self, x: Tensor, y: Tensor, stacks: LowRank, groups: Groups) -> None:
+        (rows, inputs), count, down = x.shape, len(groups.starts) - 1, stacks.down.data
+        for up, ranks, outputs in stacks.updates.values():
+            self._launch(
+                low_rank.add,
+                min(count, rows) + rows // low_rank.ROWS_PER_ITEM,
+                *(x, x.stride(0), y[:, outputs], y.stride(0), groups.starts, groups.sources, count),
+                *(down, down.stride(0), up.data, up.data.stride(0)),
+                *(inputs, ranks.start, up.inputs, up.outputs),
+            )
 
     def _multiply(
         self, x: Tensor, weight: Matrix, starts: Tensor = _NO_INTEGERS, heads: int = 1
