@@ -33,7 +33,7 @@ class DelayingDevice(CpuDevice):
         return lambda work: submit(lambda: delayed(work))
 
     def graph_sizes(self, limit):
-        return [4, 8]
+        return [size for size in (4, 8) if size <= limit]
 
     def allocate_pages(self, count, page_bytes):
         return super().allocate_pages(count, page_bytes).fill_(0xFF)  # NaN, should anyone read it
