@@ -14,7 +14,7 @@ from engine import messages as m
 from engine.actors.mailbox import Address
 from engine.actors.supervisor import Supervisor
 from engine.cluster.members import Member, Members
-from engine.cluster.site import Site, ThisMachine
+from engine.cluster.sites import Site, ThisMachine
 from engine.config import EngineConfig
 from engine.errors import EngineError, InvalidRequest
 
@@ -34,7 +34,7 @@ def supervise(config: EngineConfig, owner: Address[Any]) -> "Supervisor | Replic
     if config.distributed_executor_backend == "ray":
         if importlib.util.find_spec("ray") is None:
             raise EngineError("distributed_executor_backend ray needs the extra kvtier[ray]")
-        from engine.cluster.on_ray.site import RayCluster
+        from engine.cluster.on_ray.ray_cluster import RayCluster
 
         return Replicas(config, owner, RayCluster(config))
     return Replicas(config, owner, ThisMachine(config)) if config.replicated else Supervisor(owner)

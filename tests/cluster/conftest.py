@@ -10,7 +10,7 @@ from engine import Engine
 from engine import messages as m
 from engine.actors.core import run_core
 from engine.actors.mailbox import Mailbox
-from engine.cluster.site import ThisMachine
+from engine.cluster.sites import ThisMachine
 from engine.errors import EngineError
 
 

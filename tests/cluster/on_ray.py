@@ -130,13 +130,13 @@ def refusals(model):
 def further_rank(model):
     from engine import messages as m
     from engine.actors.mailbox import Mailbox
-    from engine.cluster.on_ray import groups
-    from engine.cluster.on_ray.site import rank_spawner
+    from engine.cluster.on_ray import placements
+    from engine.cluster.on_ray.ray_cluster import rank_spawner
     from engine.config import make_config
 
     async def run():
-        groups.connect()
-        groups.create(name := groups.Name("ours", 0), [{"CPU": 1}] * 2, shared=False)
+        placements.connect()
+        placements.create(name := placements.Name("ours", 0), [{"CPU": 1}] * 2, shared=False)
         inbox = Mailbox()
         process = await rank_spawner(str(name), 1)("engine.actors.core_main", m.ToFront, inbox)
         process.send(m.Start(make_config(model=model, max_model_len=5000), model))
@@ -175,7 +175,7 @@ def forsaken(model):
     """A front attaches, and is never heard from again."""
     import ray
 
-    from engine.cluster.on_ray import groups, hosts
+    from engine.cluster.on_ray import hosts, placements
 
     class Hasty(hosts.ReplicaHost):
         def __init__(self, name):
@@ -183,13 +183,13 @@ def forsaken(model):
             super().__init__(name)
 
     start_node(1, head=True)
-    groups.connect()
-    groups.create(name := groups.Name("ours", 0), [{"CPU": 1}], shared=True)
-    options = groups.in_bundle(groups.find(name), 0)
+    placements.connect()
+    placements.create(name := placements.Name("ours", 0), [{"CPU": 1}], shared=True)
+    options = placements.in_bundle(placements.find(name), 0)
     host = ray.remote(Hasty).options(**options, lifetime="detached").remote(str(name))
     ray.get(host.attach.remote("engine.actors.core_main"))
     before = len(cores_under(os.getpid()))
-    until(lambda: not groups.find_all("ours"))
+    until(lambda: not placements.find_all("ours"))
     return [before, len(cores_under(os.getpid()))]
 
 

@@ -18,9 +18,9 @@ import ray
 from engine import messages as m
 from engine.actors.child import Child
 from engine.actors.mailbox import Mailbox
-from engine.cluster.on_ray import groups
-from engine.cluster.sharing import SEATS, SharedCore
-from engine.cluster.site import socket_folder
+from engine.cluster.on_ray import placements
+from engine.cluster.shared_core import SEATS, SharedCore
+from engine.cluster.sites import socket_folder
 from tiers.peer_wire import NUMBER, RELAY, Ask, socket_path
 
 POLL_SECONDS = 5.0
@@ -94,7 +94,7 @@ class ReplicaHost:
     """A replica, for all the fronts that attach. The first after a core has died starts another."""
 
     def __init__(self, name: str) -> None:
-        self._name = groups.Name.parse(name)
+        self._name = placements.Name.parse(name)
         self._sockets = socket_folder()
         self._core: _Core | None = None
         self._seats: dict[int, _Seat] = {}
@@ -164,7 +164,7 @@ class ReplicaHost:
             (size,) = NUMBER.unpack(await reader.readexactly(NUMBER.size))
             ask = msgspec.msgpack.decode(await reader.readexactly(size), type=Ask)
             name = self._name._replace(replica=ask.replica).of_host
-            peer = await asyncio.to_thread(ray.get_actor, name, groups.NAMESPACE)
+            peer = await asyncio.to_thread(ray.get_actor, name, placements.NAMESPACE)
             writer.write(await peer.lend.remote(ask.frame()))
             await writer.drain()
 
@@ -183,7 +183,7 @@ class ReplicaHost:
                 if now - seat.heard_at > _LEASE_SECONDS:
                     await self.leave(number)
             if now - used_at > _FORSAKEN_SECONDS and await self.retire(only_if_unused=True):
-                await asyncio.to_thread(groups.remove, self._name)
+                await asyncio.to_thread(placements.remove, self._name)
 
 
 def _neighbours() -> int:

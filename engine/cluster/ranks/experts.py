@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from engine.cluster.ranks import splits
+from engine.cluster.ranks.collectives import Group
 from engine.cluster.ranks.copies import Copies, check_copies, choose_copies, read_copies
-from engine.cluster.ranks.groups import Group
 from engine.config import EngineConfig
 from engine.errors import EngineError
 from engine.models import architecture

@@ -13,7 +13,7 @@ from engine import messages as m
 from engine.actors.child import Child, Spawn
 from engine.actors.mailbox import Address, Mailbox
 from engine.actors.worker import Inboxes, Worker
-from engine.cluster.ranks.groups import LOOPBACK
+from engine.cluster.ranks.collectives import LOOPBACK
 from engine.cluster.ranks.messages import FromRank, Handler, Join, Joined, Left, Notice
 from engine.cluster.ranks.rank import Rank, reason_for
 from engine.cluster.ranks.relay import Relay
@@ -72,7 +72,7 @@ class Leader:
             return [LOOPBACK] * self._count
         from ray.util import get_node_ip_address
 
-        from engine.cluster.on_ray.site import rank_spawner
+        from engine.cluster.on_ray.ray_cluster import rank_spawner
 
         remotes = [await start(rank, rank_spawner(placement, rank)) for rank in further]
         return [get_node_ip_address(), *(remote.machine for remote in remotes)]

@@ -15,7 +15,7 @@ from engine import messages as m
 from engine.actors.mailbox import Address, Mailbox
 from engine.actors.tier_setup import open_tiers
 from engine.actors.worker import Inboxes, load_model, run_actors
-from engine.cluster.ranks.groups import Noticeboard
+from engine.cluster.ranks.collectives import Noticeboard
 from engine.cluster.ranks.messages import (
     ForExecutor,
     ForTiers,
@@ -26,9 +26,9 @@ from engine.cluster.ranks.messages import (
     Notice,
     ToRank,
 )
-from engine.cluster.ranks.shard import RankShard
+from engine.cluster.ranks.rank_shard import RankShard
+from engine.cluster.ranks.rank_steward import RankSteward
 from engine.cluster.ranks.sizes import share_tiers
-from engine.cluster.ranks.steward import RankSteward
 from engine.errors import EngineError
 from engine.executor.loading import Loaded, load, open_device
 from engine.models.config import read_config

@@ -5,7 +5,7 @@ import pytest
 from engine import messages as m
 from engine.cluster.dispatch import Dispatcher
 from engine.cluster.marks import marks_of
-from engine.cluster.sharing import SharedCore
+from engine.cluster.shared_core import SharedCore
 from engine.config import make_config
 from engine.recipe import Recipe
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from engine import messages as m
-from engine.cluster.ranks.shard import RankShard
+from engine.cluster.ranks.rank_shard import RankShard
 from engine.errors import EngineError
 from engine.executor.steward import Steward
 

@@ -12,10 +12,10 @@ import ray
 from engine import messages as m
 from engine.actors.child import Spawn
 from engine.actors.mailbox import Address
-from engine.cluster.on_ray import groups
+from engine.cluster.on_ray import placements
 from engine.cluster.on_ray.hosts import RankHost, ReplicaHost
 from engine.cluster.on_ray.remote import FAULTS, Remote
-from engine.cluster.site import Plan
+from engine.cluster.sites import Plan
 from engine.config import EngineConfig
 from engine.errors import EngineError
 
@@ -33,15 +33,15 @@ class RayCluster:
         self._config = config
         self._shared = config.replica_group is not None
         self._group = secrets.token_hex(8) if config.replica_group is None else config.replica_group
-        self._names: dict[int, groups.Name] = {}
+        self._names: dict[int, placements.Name] = {}
         self._machines: dict[int, str] = {}
         # Ray ends an actor of ours once its first handle is dropped. One found by name is weak.
         self._hosts: list[Any] = []
-        self._bundles: list[groups.Bundle] = []
+        self._bundles: list[placements.Bundle] = []
         self._connected = False
 
     async def open(self, wanted: Plan) -> Plan:
-        self._connected = await asyncio.to_thread(groups.connect)
+        self._connected = await asyncio.to_thread(placements.connect)
         config, total = self._config, await asyncio.to_thread(ray.cluster_resources)
         bundle = {"CPU": float(config.replica_cpus or 1)}
         by_default = config.device == "auto" and config.kernels != "cpu" and total.get("GPU")
@@ -52,26 +52,26 @@ class RayCluster:
             return plan
         needed = self._bundles * len(wanted)
         if any(len(needed) * count > total.get(kind, 0) for kind, count in bundle.items()):
-            raise await asyncio.to_thread(groups.shortage, f"dp {len(wanted)}", needed)
+            raise await asyncio.to_thread(placements.shortage, f"dp {len(wanted)}", needed)
         for entry in wanted.items():
             await self.reserve(*entry)
         return wanted
 
     async def reserve(self, replica: int, prefill: bool) -> None:
-        name = self._names[replica] = groups.Name(self._group, replica, prefill)
-        await asyncio.to_thread(groups.create, name, self._bundles, self._shared)
+        name = self._names[replica] = placements.Name(self._group, replica, prefill)
+        await asyncio.to_thread(placements.create, name, self._bundles, self._shared)
         try:
             await self._await_room(name)
         except EngineError:
-            await asyncio.to_thread(groups.remove, self._names.pop(replica))
+            await asyncio.to_thread(placements.remove, self._names.pop(replica))
             raise
 
     def spawner(self, replica: int) -> Spawn:
         name = self._names[replica]
 
         def host_in(placement: Any) -> Any:
-            options = groups.in_bundle(placement, 0) | {"get_if_exists": True}
-            options |= {"name": name.of_host, "namespace": groups.NAMESPACE}
+            options = placements.in_bundle(placement, 0) | {"get_if_exists": True}
+            options |= {"name": name.of_host, "namespace": placements.NAMESPACE}
             options["lifetime"] = "detached" if self._shared else None
             return ray.remote(ReplicaHost).options(**options).remote(str(name))
 
@@ -94,18 +94,18 @@ class RayCluster:
         return self._machines.get(replica, "")
 
     async def survey(self) -> Plan:
-        names = await asyncio.to_thread(groups.find_all, self._group)
+        names = await asyncio.to_thread(placements.find_all, self._group)
         self._names |= {name.replica: name for name in names}
         return {name.replica: name.prefill for name in names}
 
     async def release(self, replica: int, only_if_unused: bool = False) -> None:
         name, removing = self._names.pop(replica), True
         with contextlib.suppress(*FAULTS, ValueError):  # it has no host, or none that answers
-            host = await asyncio.to_thread(ray.get_actor, name.of_host, groups.NAMESPACE)
+            host = await asyncio.to_thread(ray.get_actor, name.of_host, placements.NAMESPACE)
             async with asyncio.timeout(m.FLUSH_SECONDS + ROOM_SECONDS):
                 removing = await host.retire.remote(only_if_unused)
         if removing:
-            await asyncio.to_thread(groups.remove, name)
+            await asyncio.to_thread(placements.remove, name)
 
     async def close(self) -> None:
         """The last front of a group takes the replicas with it."""
@@ -116,14 +116,14 @@ class RayCluster:
             self._connected = False
             await asyncio.to_thread(ray.shutdown)
 
-    async def _await_room(self, name: groups.Name) -> Any:
+    async def _await_room(self, name: placements.Name) -> Any:
         """After its machine has died, Ray moves a placement group to another that has room."""
-        placement = await asyncio.to_thread(groups.find, name)
+        placement = await asyncio.to_thread(placements.find, name)
         deadline = time.monotonic() + ROOM_SECONDS
         while not await asyncio.to_thread(placement.wait, 1):
             if time.monotonic() > deadline:
                 what = f"replica {name.replica}"
-                raise await asyncio.to_thread(groups.shortage, what, self._bundles)
+                raise await asyncio.to_thread(placements.shortage, what, self._bundles)
         return placement
 
 
@@ -131,8 +131,8 @@ def rank_spawner(placement: str, rank: int) -> Spawn:
     """For a core: starts a process in a further bundle of its replica. It ends with the core."""
 
     def place() -> Any:
-        groups.connect()
-        options = groups.in_bundle(groups.find(groups.Name.parse(placement)), rank)
+        placements.connect()
+        options = placements.in_bundle(placements.find(placements.Name.parse(placement)), rank)
         return ray.remote(RankHost).options(**options).remote()
 
     async def spawn(module: str, incoming: Any, inbox: Address[Any]) -> Remote:

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engine.cluster.ranks import splits
+from engine.cluster.ranks.collectives import Group, Noticeboard
 from engine.cluster.ranks.experts import Experts
-from engine.cluster.ranks.groups import Group, Noticeboard
 from engine.config import EngineConfig
 from engine.models import architecture
 from engine.models.layout import PageLayout
