@@ -1,22 +1,44 @@
-"""Which of a machine's GPUs a replica takes. This runs in its core."""
+"""Which of a machine's GPUs a replica or a rank takes. This runs in its own process.
 
-import msgspec
+They go in order, from the one that `device` names. Ray instead shows each process only its own.
+"""
+
 import torch
+from msgspec.structs import replace
 
 from engine import messages as m
 from engine.errors import EngineError
 
 
 def with_own_devices(start: m.Start) -> m.Start:
-    """Replicas take theirs in order, from the one that `device` names. Ray shows each its own."""
-    config, index = start.config, start.replica.index
-    wanted = config.device == "auto" and torch.cuda.is_available() and config.kernels != "cpu"
-    if start.replica.placement or not index or not (wanted or config.device.startswith("cuda")):
+    """Its `device` is now the replica's first."""
+    index, each = start.replica.index, start.config.devices_per_replica
+    if not index or (first := _named_gpu(start)) is None:
         return start
-    first = int(config.device.partition(":")[2] or 0) + index * config.devices_per_replica
-    if (needed := first + config.devices_per_replica) > (count := torch.cuda.device_count()):
-        raise EngineError(
-            f"dp: replica {index} needs {needed} CUDA devices, and torch sees {count}"
-        )
-    config = msgspec.structs.replace(config, device=f"cuda:{first}")
-    return msgspec.structs.replace(start, config=config)
+    _require(first + (index + 1) * each, f"dp: replica {index} needs")
+    return _on_gpu(start, first + index * each)
+
+
+def with_rank_device(start: m.Start, rank: int) -> m.Start:
+    if (first := _named_gpu(start)) is None:
+        return start
+    _require(first + start.config.devices_per_replica, "tp and pp need")
+    return _on_gpu(start, first + rank)
+
+
+def _named_gpu(start: m.Start) -> int | None:
+    """None on the CPU, and on Ray."""
+    config = start.config
+    by_default = config.device == "auto" and torch.cuda.is_available() and config.kernels != "cpu"
+    if start.replica.placement or not (by_default or config.device.startswith("cuda")):
+        return None
+    return int(config.device.partition(":")[2] or 0)
+
+
+def _require(needed: int, who_needs: str) -> None:
+    if needed > (count := torch.cuda.device_count()):
+        raise EngineError(f"{who_needs} {needed} CUDA devices, and torch sees {count}")
+
+
+def _on_gpu(start: m.Start, index: int) -> m.Start:
+    return replace(start, config=replace(start.config, device=f"cuda:{index}"))

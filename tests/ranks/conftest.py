@@ -9,6 +9,7 @@ from engine import messages as m
 from engine.cluster.ranks import leader
 from engine.cluster.ranks.messages import Handler, ToRank
 from engine.cluster.ranks.rank import Rank
+from engine.executor.cpu_device import CpuDevice
 
 
 def carried(message, kinds):
@@ -41,5 +42,11 @@ def ranks(monkeypatch):
             started.append(InProcess(incoming, inbox))
             return started[-1]
 
+    def capture_as_on_a_gpu(device, work, capture=CpuDevice.capture):
+        """That runs the step first, so ranks that capture different graphs would hang."""
+        work()
+        return capture(device, work)
+
     monkeypatch.setattr(leader, "Child", Spawner)
+    monkeypatch.setattr(CpuDevice, "capture", capture_as_on_a_gpu)
     return started

@@ -4,14 +4,13 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import torch
 import torch.distributed as dist
 from torch import Tensor
-
-from engine.errors import EngineError
+from torch.distributed.distributed_c10d import AllgatherOptions, AllreduceOptions
 
 T = TypeVar("T")
 
@@ -21,8 +20,11 @@ LOOPBACK = "127.0.0.1"
 _PATIENCE = timedelta(days=1)
 
 
-class RankLost(EngineError):
-    """A collective has failed, so no later one can be trusted."""
+class OutOfStep(Exception):
+    """The ranks' collectives no longer match, so the core must end.
+
+    It is no EngineError, which would only be a command's answer while the ranks served on.
+    """
 
 
 class Noticeboard(dist.Store):
@@ -64,10 +66,18 @@ class Noticeboard(dist.Store):
         with self._changed:
             self._changed.wait_for(lambda: self._closed or self.check(keys))
         if not self.check(keys):
-            raise RankLost("a rank stopped before all had met")
+            raise OutOfStep("a rank stopped before all had met")
 
     def clone(self) -> "Noticeboard":
         return self
+
+
+class Meeting(NamedTuple):
+    """How one rank finds the others, and the address at which they reach it."""
+
+    board: Noticeboard
+    rank: int
+    address: str
 
 
 class Group:
@@ -77,37 +87,32 @@ class Group:
     """
 
     def __init__(
-        self,
-        board: Noticeboard,
-        members: Sequence[int],
-        rank: int,
-        address: str,
-        device: torch.device,
-        purpose: str,
+        self, meeting: Meeting, purpose: str, members: Sequence[int], device: torch.device
     ) -> None:
-        self.index, self.size = members.index(rank), len(members)
-        self._board = board  # torch would not keep its Python half alive
+        self.index, self.size = members.index(meeting.rank), len(members)
+        self._board = meeting.board  # torch would not keep its Python half alive
+        self._on_cpu = device.type == "cpu"
         if self.size > 1:
-            store = dist.PrefixStore(f"{purpose} {members[0]}", board)
-            connect = _gloo if device.type == "cpu" else _nccl
-            self._backend = connect(store, self.index, self.size, address)
+            store = dist.PrefixStore(f"{purpose} {members[0]}", meeting.board)
+            connect = _gloo if self._on_cpu else _nccl
+            self._backend = connect(store, self.index, self.size, meeting.address)
 
     def sum(self, x: Tensor) -> None:
         """In place. gloo's own sum adds in an order that depends on a row's place in its batch."""
-        if x.is_cpu:
+        if self._on_cpu:
             first, second, *rest = self.gather(x)
             torch.add(first, second, out=x)
             for part in rest:
                 x += part
         else:
             whole = x.contiguous()
-            self._do("allreduce", [whole])
+            self._do("allreduce", [whole], _on_current_stream(AllreduceOptions()))
             x.copy_(whole)
 
     def gather(self, x: Tensor) -> Tensor:
         """Every member's `x`, along a new first axis."""
-        parts = x.new_empty(self.size, *x.shape)
-        self._do("allgather", [list(parts)], [x.contiguous()])
+        parts, options = x.new_empty(self.size, *x.shape), _on_current_stream(AllgatherOptions())
+        self._do("_allgather_base", parts.view(-1), x.contiguous().view(-1), options)
         return parts
 
     def send(self, x: Tensor, member: int) -> None:
@@ -128,9 +133,16 @@ class Group:
 
     def _do(self, operation: str, *arguments: object) -> None:
         try:
-            getattr(self._backend, operation)(*arguments).wait()
+            if (work := getattr(self._backend, operation)(*arguments)) is not None:
+                work.wait()
         except RuntimeError as error:
-            raise RankLost(f"a rank could not be reached: {error}".partition("\n")[0]) from None
+            raise OutOfStep(f"a rank could not be reached: {error}") from None
+
+
+def _on_current_stream(options: Any) -> Any:
+    """Or NCCL would use a stream of its own, with an event to get there and one to get back."""
+    options.asyncOp = False
+    return options
 
 
 def _gloo(store: dist.Store, index: int, size: int, address: str) -> Any:

@@ -8,14 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from msgspec.structs import replace
 
 from engine import messages as m
 from engine.actors.mailbox import Address, Mailbox
 from engine.actors.tier_setup import open_tiers
 from engine.actors.worker import Inboxes, load_model, run_actors
-from engine.cluster.ranks.collectives import Noticeboard
+from engine.cluster.devices import with_rank_device
+from engine.cluster.ranks.collectives import Meeting, Noticeboard, OutOfStep
 from engine.cluster.ranks.messages import (
     ForExecutor,
     ForTiers,
@@ -75,7 +75,7 @@ class Rank:
             self._board.close()
 
     async def _serve(self, join: Join) -> None:
-        start = _in_place(join)
+        start = _with_rank_sockets(with_rank_device(join.start, join.rank), join.rank)
         self._mask = int.from_bytes(hashlib.sha256(b"shard %d" % join.rank).digest())
         self.loaded = loaded = await load_model(start, partial(self._load, start, join))
         shard, device = self._shard, loaded.device
@@ -93,7 +93,7 @@ class Rank:
         """All on one thread, since CUDA's current device is a thread's own."""
         config, folder = start.config, Path(start.folder)
         device = open_device(config, read_config(folder, config.hf_overrides).dtype)
-        self._shard = RankShard(config, join.rank, device.ops, self._board, join.address)
+        self._shard = RankShard(config, device.ops, Meeting(self._board, join.rank, join.address))
         return load(config, folder, device, self._shard, partial(RankSteward, self._shard))
 
     def _answer(self, message: object) -> None:
@@ -112,26 +112,19 @@ class Rank:
         self._loop.call_soon_threadsafe(self._core.send, Notice(key, value))
 
 
-def _in_place(join: Join) -> m.Start:
-    """The ranks of one machine take its GPUs in order. Ray shows each its own."""
-    config, replica = join.start.config, join.start.replica
-    wanted = config.device == "auto" and torch.cuda.is_available() and config.kernels != "cpu"
-    if (wanted or config.device.startswith("cuda")) and not replica.placement:
-        first = int(config.device.partition(":")[2] or 0)
-        if (needed := first + config.devices_per_replica) > (count := torch.cuda.device_count()):
-            raise EngineError(f"tp and pp need {needed} CUDA devices, and torch sees {count}")
-        config = replace(config, device=f"cuda:{first + join.rank}")
-    if replica.sockets:  # a rank's peers are the same rank of other replicas
-        folder = Path(replica.sockets, f"rank{join.rank}")
-        folder.mkdir(exist_ok=True)
-        replica = replace(replica, sockets=str(folder))
-    return replace(join.start, config=config, replica=replica)
+def _with_rank_sockets(start: m.Start, rank: int) -> m.Start:
+    """A rank's peers are the same rank of other replicas, so those have a folder to themselves."""
+    if not start.replica.sockets:
+        return start
+    folder = Path(start.replica.sockets, f"rank{rank}")
+    folder.mkdir(exist_ok=True)
+    return replace(start, replica=replace(start.replica, sockets=str(folder)))
 
 
 def reason_for(error: BaseException) -> str:
     """In one line. One that was not foreseen is logged whole."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    if not isinstance(error, EngineError | OSError):
+    if not isinstance(error, EngineError | OSError | OutOfStep):
         log.error("Something unforeseen has failed", exc_info=error)
     return str(error).partition("\n")[0] or repr(error)

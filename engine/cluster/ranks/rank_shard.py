@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engine.cluster.ranks import splits
-from engine.cluster.ranks.collectives import Group, Noticeboard
+from engine.cluster.ranks.collectives import Group, Meeting
 from engine.cluster.ranks.experts import Experts
 from engine.config import EngineConfig
 from engine.models import architecture
@@ -34,20 +34,18 @@ class _Inventory(msgspec.Struct):
 class RankShard(Shard):
     """Ranks are numbered stage by stage. Making one waits for all the others."""
 
-    def __init__(
-        self, config: EngineConfig, rank: int, ops: Ops, board: Noticeboard, address: str
-    ) -> None:
-        self.rank, self.devices, self._ops = rank, config.devices_per_replica, ops
-        stage, index = divmod(rank, config.tp)
+    def __init__(self, config: EngineConfig, ops: Ops, meeting: Meeting) -> None:
+        self.devices, self._ops = config.devices_per_replica, ops
+        stage, index = divmod(meeting.rank, config.tp)
         self.first, self.last = stage == 0, stage == config.pp - 1
         self._stage, self._place = (stage, config.pp), (index, config.tp)
         self._heads = ""
 
         everyone = range(self.devices)
-        self._all = Group(board, everyone, rank, address, torch.device("cpu"), "all")
-        meet = partial(Group, board, rank=rank, address=address, device=ops.device)
-        self._layer = meet(everyone[stage * config.tp :][: config.tp], purpose="layer")
-        self._pipe = meet(everyone[index :: config.tp], purpose="pipe")
+        of_stage = everyone[stage * config.tp :][: config.tp]
+        self._all = Group(meeting, "all", everyone, torch.device("cpu"))
+        self._layer = Group(meeting, "layer", of_stage, ops.device)
+        self._pipe = Group(meeting, "pipe", everyone[index :: config.tp], ops.device)
         self.placed = Experts(config, ops, self._layer) if config.enable_expert_parallel else None
 
     def layers(self, count: int) -> range:

@@ -5,7 +5,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from engine import messages as m
+from engine.cluster.ranks.collectives import OutOfStep
 from engine.cluster.ranks.rank_shard import RankShard
 from engine.errors import EngineError
 from engine.executor.steward import Steward
@@ -47,6 +50,13 @@ class RankSteward(Steward):
         self._compare(None)
         super()._compute(work)
         self._compare(None)
+
+    def _capture(self) -> None:
+        """A GPU runs each step before it captures it, so the others are left inside this one."""
+        try:
+            super()._capture()
+        except (MemoryError, torch.OutOfMemoryError) as error:
+            raise OutOfStep(f"there is not enough memory for graphs: {error}") from None
 
     def _attempt(self, what: str, work: Callable[..., None], *arguments: object) -> None:
         super()._attempt(what, self._together, partial(work, *arguments))

@@ -27,7 +27,7 @@ def share_tiers(config: EngineConfig, shard: Shard, device: Device, page_bytes: 
     shards = shard.gather((socket.gethostname(), page_bytes), tuple[str, int])
     everywhere = [size for _, size in shards]
     here = [size for machine, size in shards if machine == socket.gethostname()]
-    host_pages = _host_pages(config, device, sum(here), sum(everywhere))
+    host_pages = _host_pages(config, device, here, sum(everywhere))
     host_pages = min(shard.gather(host_pages, int))
 
     on_disk, on_this_disk = (sum(map(size_on_disk, sizes)) for sizes in (everywhere, here))
@@ -41,12 +41,15 @@ def share_tiers(config: EngineConfig, shard: Shard, device: Device, page_bytes: 
     return Sizes(own, sum(everywhere), disk_pages)
 
 
-def _host_pages(config: EngineConfig, device: Device, here: int, whole: int) -> int:
+def _host_pages(config: EngineConfig, device: Device, here: list[int], whole: int) -> int:
+    """`here` has the bytes of a page's shard for each of the replica's ranks on this machine."""
     available = available_memory()
     if config.host_bytes is None:
-        return device.default_host_cache(available // config.dp) // here
+        # On Ray, a core's `dp` counts its machine's devices, and each rank brings one's share.
+        shares = len(here) if config.distributed_executor_backend == "ray" else 1
+        return device.default_host_cache(available * shares // config.dp) // sum(here)
     if 0 < config.host_bytes < whole:
         raise EngineError(f"host_cache must be 0, or at least one page of {format_size(whole)}")
-    if config.host_bytes // whole * here > available:
+    if config.host_bytes // whole * sum(here) > available:
         raise EngineError(f"host_cache is more than the {format_size(available)} of free memory")
     return config.host_bytes // whole
