@@ -34,7 +34,9 @@ class Child:
         self._process = process
 
     @classmethod
-    async def spawn(cls, module: str, incoming: Any, inbox: Address[Any]) -> Self:
+    async def spawn(
+        cls, module: str, incoming: Any, inbox: Address[Any], cwd: str | None = None
+    ) -> Self:
         """Run `module` with its end of a socket. Its `incoming` messages go to `inbox`."""
         ours, theirs = socket.socketpair()
         link = Link(incoming, inbox)
@@ -42,6 +44,7 @@ class Child:
             await link.connect(ours)  # first, so that closing `theirs` is all that a failure needs
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", module, str(theirs.fileno())),
+                cwd=cwd,
                 stdin=asyncio.subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},

@@ -31,6 +31,8 @@ class Supervisor:
 
     def __init__(self, owner: Address[Any], spawn: Spawn = Child.spawn, name: str = "") -> None:
         self.restarts = 0
+        self.max_num_seqs = 0
+        """How many requests the core runs at once, when one has loaded."""
         self._spawn = spawn
         self._spawned = False
         self._name = name or "The core"
@@ -70,6 +72,7 @@ class Supervisor:
         )
         self._start = msgspec.structs.replace(start, config=config, root=first.root)
         self._timeout, self._serving = config.step_timeout, True
+        self.max_num_seqs = first.max_num_seqs
         return first
 
     def send(self, message: m.ToCore) -> None:

@@ -67,6 +67,11 @@ class Replicas:
         members = self._members.values()
         return self._past_restarts + sum(member.supervisor.restarts for member in members)
 
+    @property
+    def max_num_seqs(self) -> int:
+        """It changes as replicas are added and removed."""
+        return sum(member.supervisor.max_num_seqs for member in self._members.decoders)
+
     async def spawn(self) -> None:
         decoders = self._config.dp - self._config.prefill_replicas
         try:
@@ -93,7 +98,7 @@ class Replicas:
         roles = f" ({len(readies) - decoders} for prefill)" if decoders < len(readies) else ""
         heading = f"replicas: {len(readies)}{roles}, routing: {self._config.routing}. Each has:"
         return msgspec.structs.replace(
-            ready, max_num_seqs=ready.max_num_seqs * decoders, summary=[heading, *ready.summary]
+            ready, max_num_seqs=self.max_num_seqs, summary=[heading, *ready.summary]
         )
 
     def send(self, message: m.ToCore) -> None:

@@ -14,6 +14,7 @@ SEATS = 1 << 16
 # Fronts may differ in these. The pool's size is checked against what the core has.
 _OF_A_FRONT = {"tokenizer", "chat_template", "tool_call_parser", "max_queued", "max_queued_tokens"}
 _OF_A_FRONT |= {"step_timeout", "dp", "prefill_replicas", "routing", "device_cache_tokens"}
+_OF_A_FRONT |= {"allowed_media_domains"}
 
 
 class SharedCore:

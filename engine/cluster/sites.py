@@ -20,16 +20,20 @@ class Site(Protocol):
     async def reserve(self, replica: int, prefill: bool) -> None:
         """Make room for one more. Raises EngineError if there is none."""
 
-    def spawner(self, replica: int) -> Spawn: ...
+    def spawner(self, replica: int) -> Spawn:
+        """What starts its core, each time that it needs one."""
 
-    def place(self, replica: int) -> m.Replica: ...
+    def place(self, replica: int) -> m.Replica:
+        """What its core is told of where it is."""
 
-    def machine(self, replica: int) -> str: ...
+    def machine(self, replica: int) -> str:
+        """The name of its machine, for stats."""
 
     async def survey(self) -> Plan | None:
         """The replicas that there should be, if another front may have changed that."""
 
-    async def release(self, replica: int) -> None: ...
+    async def release(self, replica: int) -> None:
+        """Give its room back."""
 
     async def close(self) -> None: ...
 
@@ -42,7 +46,6 @@ class ThisMachine:
         self._sockets: str | None = None
 
     async def open(self, wanted: Plan) -> Plan:
-        self._sockets = socket_folder() if self._has_peers else None
         return wanted
 
     async def reserve(self, replica: int, prefill: bool) -> None:
@@ -52,6 +55,9 @@ class ThisMachine:
         return Child.spawn
 
     def place(self, replica: int) -> m.Replica:
+        """The folder is made only now, when a core can remove it should the front be killed."""
+        if self._has_peers and not self._sockets:
+            self._sockets = socket_folder()
         return m.Replica(replica, self._sockets)
 
     def machine(self, replica: int) -> str:

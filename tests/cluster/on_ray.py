@@ -66,7 +66,9 @@ def failure(model, **settings):
 def two_nodes(model):
     start_node(1, head=True)
     second = start_node(1)
-    with serve(model, dp=2, **RAY) as server:
+    os.chdir(model)  # which is not where Ray was started
+    with serve(".", dp=2, **RAY) as server:
+        assert [core.cwd() for core in cores_under(os.getpid())] == [str(Path.cwd())] * 2
         cold, fetched = [Stream(server, prompt(100), LONG).finish() for _ in range(2)]
         assert (fetched.logprobs, fetched.cached) == (cold.logprobs, {"peer": 96})
 
@@ -84,6 +86,7 @@ def two_nodes(model):
         assert [count > LONG + 1 for count in generated(server) if count] == [True]
         assert server.stop() == 0
     until(lambda: not cores_under(os.getpid()), 25)
+    assert not list(Path.home().glob("kvtier-*"))
     return {"prompt": prompt(100), "tokens": cold.tokens, "logprobs": cold.logprobs}
 
 
@@ -157,10 +160,12 @@ def ranks_on_two_nodes(model):
 
     start_node(1, head=True)
     second = start_node(1)
+    os.chdir(model)
     assert "no room" in failure(model, tp=2, pp=2)
     with serve(model, tp=2, **RAY) as server:
         cold = Stream(server, prompt(100), 200).finish()
         (rank,), (core,) = ranks(), cores_under(os.getpid())
+        assert rank.cwd() == str(Path.cwd())
         assert (second in rank.parents()) != (second in core.parents())
         stream = Stream(server, prompt(100), 200)
         rank.kill()
@@ -178,19 +183,35 @@ def forsaken(model):
     from engine.cluster.on_ray import hosts, placements
 
     class Hasty(hosts.ReplicaHost):
-        def __init__(self, name):
+        def __init__(self, *arguments):
             hosts.POLL_SECONDS, hosts._LEASE_SECONDS, hosts._FORSAKEN_SECONDS = 0.1, 2, 1
-            super().__init__(name)
+            super().__init__(*arguments)
 
     start_node(1, head=True)
     placements.connect()
     placements.create(name := placements.Name("ours", 0), [{"CPU": 1}], shared=True)
     options = placements.in_bundle(placements.find(name), 0)
-    host = ray.remote(Hasty).options(**options, lifetime="detached").remote(str(name))
-    ray.get(host.attach.remote("engine.actors.core_main"))
+    host = ray.remote(Hasty).options(**options, lifetime="detached").remote(str(name), True, True)
+    ray.get(host.attach.remote("engine.actors.core_main", "/"))
     before = len(cores_under(os.getpid()))
     until(lambda: not placements.find_all("ours"))
     return [before, len(cores_under(os.getpid()))]
+
+
+def reattached(model):
+    """A front that has lost touch with a replica of its own comes again. Gives the cores' ids."""
+    import ray
+
+    from engine.cluster.on_ray import hosts, placements
+
+    start_node(1, head=True)
+    placements.connect()
+    name = str(placements.Name("ours", 0))
+    host, cores = ray.remote(num_cpus=1)(hosts.ReplicaHost).remote(name, False, False), []
+    for _ in range(2):
+        ray.get(host.attach.remote("engine.actors.core_main", "/"))
+        cores += [core.pid for core in cores_under(os.getpid())]
+    return cores
 
 
 def main(scenario, model, home):

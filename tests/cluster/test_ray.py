@@ -62,3 +62,19 @@ def test_a_shared_replica_ends_when_its_last_front_has_died(play):
 @pytest.mark.full
 def test_a_further_rank_runs_in_its_replicas_placement_group(play):
     assert "max_model_len 5000" in play("further_rank")
+
+
+@pytest.mark.full
+def test_a_front_that_lost_touch_gets_a_core_that_has_missed_no_command(play):
+    first, second = play("reattached")
+    assert first != second
+
+
+@pytest.mark.full
+def test_ranks_fill_one_machine_before_the_next(monkeypatch):
+    ray = pytest.importorskip("ray")
+    from engine.cluster.on_ray.placements import bundles_by_machine
+
+    table = {"bundles_to_node_id": dict(enumerate("baab"))}
+    monkeypatch.setattr(ray.util, "placement_group_table", lambda _: table)
+    assert bundles_by_machine(None) == [0, 3, 1, 2]

@@ -31,7 +31,7 @@ def shared():
     shared.core = Heard()
     for seat in range(2):
         shared.join(seat, Heard())
-        shared.hear(seat, start(max_queued=seat + 1))
+        shared.hear(seat, start(max_queued=seat + 1, allowed_media_domains=["a.test"] * seat))
     shared.send(READY)
     assert [*shared.fronts.values(), shared.core] == [[READY], [READY], [start(max_queued=1)]]
     for heard in (*shared.fronts.values(), shared.core):

@@ -8,20 +8,19 @@ import asyncio
 import contextlib
 import itertools
 import os
-import shutil
 import time
 from typing import Any
 
 import msgspec
 import ray
+from msgspec.structs import replace
 
 from engine import messages as m
 from engine.actors.child import Child
-from engine.actors.mailbox import Mailbox
+from engine.actors.mailbox import Address, Mailbox
 from engine.cluster.on_ray import placements
+from engine.cluster.on_ray.page_relay import PageRelay
 from engine.cluster.shared_core import SEATS, SharedCore
-from engine.cluster.sites import socket_folder
-from tiers.peer_wire import NUMBER, RELAY, Ask, socket_path
 
 POLL_SECONDS = 5.0
 """How long a call waits for messages before it returns with none, to show that both ends live."""
@@ -42,12 +41,20 @@ async def _take(outbox: Mailbox[Any]) -> Batch:
     return msgspec.msgpack.encode(sent), len(sent) < len(messages)
 
 
-class RankHost:
-    """Any module's process, for the one caller that owns this actor."""
+async def _spawn(module: str, incoming: Any, inbox: Address[Any], cwd: str) -> Child:
+    """In the caller's folder if this machine has it, so that a relative path means the same."""
+    return await Child.spawn(module, incoming, inbox, cwd if os.access(cwd, os.X_OK) else None)
 
-    async def attach(self, module: str) -> tuple[int, str]:
+
+class RankHost:
+    """Any module's process, for the one caller that owns this actor.
+
+    `Remote` calls it as it does a `ReplicaHost`, so it is told a seat, which it has no use for.
+    """
+
+    async def attach(self, module: str, cwd: str) -> tuple[int, str]:
         self._outbox: Mailbox[Any] = Mailbox()
-        self._child = await Child.spawn(module, Any, self._outbox)
+        self._child = await _spawn(module, Any, self._outbox, cwd)
         return 0, ray.util.get_node_ip_address()
 
     async def send(self, seat: int, batch: bytes) -> None:
@@ -65,6 +72,8 @@ class RankHost:
 
 
 class _Seat:
+    """One front's place at a core."""
+
     def __init__(self, core: "_Core") -> None:
         self.core = core
         self.outbox: Mailbox[Any] = Mailbox()
@@ -76,7 +85,7 @@ class _Core:
 
     child: Child
 
-    def __init__(self, sockets: str, neighbours: int) -> None:
+    def __init__(self, sockets: str | None, neighbours: int) -> None:
         self.shared = SharedCore()
         self.shared.core = self
         self._sockets = sockets
@@ -84,38 +93,37 @@ class _Core:
 
     def send(self, message: object) -> None:
         if isinstance(message, m.Start):
-            replace, config = msgspec.structs.replace, message.config
-            place = replace(message.replica, sockets=self._sockets if config.has_peers else None)
-            message = replace(message, config=replace(config, dp=self._neighbours), replica=place)
+            config = replace(message.config, dp=self._neighbours)
+            place = replace(message.replica, sockets=self._sockets)
+            message = replace(message, config=config, replica=place)
         self.child.send(message)
 
 
 class ReplicaHost:
     """A replica, for all the fronts that attach. The first after a core has died starts another."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, shared: bool, has_peers: bool) -> None:
         self._name = placements.Name.parse(name)
-        self._sockets = socket_folder()
+        self._shared, self._has_peers = shared, has_peers
+        self._relay = PageRelay(self._name)
         self._core: _Core | None = None
         self._seats: dict[int, _Seat] = {}
         self._numbers = itertools.cycle(range(SEATS))
         self._one_change = asyncio.Lock()
         self._decoder = msgspec.msgpack.Decoder(list[m.ToCore])
         self._retired = False
-        self._tasks: list[asyncio.Task[Any]] = []
+        self._watching: asyncio.Task[None] | None = None
         os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address  # for a core with ranks
 
-    async def attach(self, module: str) -> tuple[int, str]:
+    async def attach(self, module: str, cwd: str) -> tuple[int, str]:
+        """Returns the front's seat, and this machine's address."""
         async with self._one_change:
             if self._retired:
                 raise ConnectionError("it has been removed")
-            if not self._tasks:
-                relay = asyncio.start_unix_server(self._borrow, socket_path(self._sockets, RELAY))
-                self._relay, self._tasks = await relay, [asyncio.create_task(self._watch())]
-            if self._core is None or self._core.shared.closed:
-                await self._stop_core(grace=0)
-                core = _Core(self._sockets, _neighbours())
-                core.child, self._core = await Child.spawn(module, m.ToFront, core.shared), core
+            self._watching = self._watching or asyncio.create_task(self._watch())
+            # A sole front comes again only after losing touch, so its core may be out of date.
+            if self._core is None or self._core.shared.closed or not self._shared:
+                self._core = await self._replace_core(module, cwd)
             number = next(number for number in self._numbers if number not in self._seats)
             seat = self._seats[number] = _Seat(self._core)
             self._core.shared.join(number, seat.outbox)
@@ -146,27 +154,20 @@ class ReplicaHost:
                 return False
             self._retired = True
             await self._stop_core(grace=m.FLUSH_SECONDS + 1)
-            shutil.rmtree(self._sockets, ignore_errors=True)
+            self._relay.close()
             return True
 
     async def lend(self, frame: bytes) -> bytes:
-        """The core's answer to an Ask. Ray moves what is returned through its object store."""
-        path = socket_path(self._sockets, self._name.replica)
-        reader, writer = await asyncio.open_unix_connection(path, limit=1 << 22)
-        with contextlib.closing(writer):
-            writer.write(frame)
-            return await reader.read()
+        """For another replica's relay. Ray moves what is returned through its object store."""
+        return await self._relay.lend(frame)
 
-    async def _borrow(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """Pass on this core's Ask. If anything fails, the core sees the connection close."""
-        faults = OSError, EOFError, ValueError, ray.exceptions.RayError
-        with contextlib.closing(writer), contextlib.suppress(*faults):
-            (size,) = NUMBER.unpack(await reader.readexactly(NUMBER.size))
-            ask = msgspec.msgpack.decode(await reader.readexactly(size), type=Ask)
-            name = self._name._replace(replica=ask.replica).of_host
-            peer = await asyncio.to_thread(ray.get_actor, name, placements.NAMESPACE)
-            writer.write(await peer.lend.remote(ask.frame()))
-            await writer.drain()
+    async def _replace_core(self, module: str, cwd: str) -> _Core:
+        await self._stop_core(grace=0)
+        if self._has_peers:
+            await self._relay.open()
+        core = _Core(self._relay.folder, _neighbours())
+        core.child = await _spawn(module, m.ToFront, core.shared, cwd)
+        return core
 
     async def _stop_core(self, grace: float) -> None:
         if self._core:
@@ -187,7 +188,7 @@ class ReplicaHost:
 
 
 def _neighbours() -> int:
-    """How many replicas like this one would fit on this machine, and so share its memory."""
+    """How many bundles like this one would fit on this machine, and so share its memory."""
     context = ray.get_runtime_context()
     node = next(node for node in ray.nodes() if node["NodeID"] == context.get_node_id())
     taken = context.get_assigned_resources().items()

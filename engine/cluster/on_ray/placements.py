@@ -97,6 +97,13 @@ def in_bundle(placement: PlacementGroup, index: int) -> dict[str, Any]:
     }
 
 
+def bundles_by_machine(placement: PlacementGroup) -> list[int]:
+    """From bundle 0, a machine at a time, so that the ranks of a layer are close together."""
+    nodes = ray.util.placement_group_table(placement)["bundles_to_node_id"]
+    in_order = [nodes[index] for index in range(len(nodes))]
+    return sorted(range(len(nodes)), key=lambda index: in_order.index(nodes[index]))
+
+
 def shortage(what: str, bundles: list[Bundle]) -> EngineError:
     total, free = ray.cluster_resources(), ray.available_resources()
     kinds = (

@@ -73,7 +73,8 @@ class RayCluster:
             options = placements.in_bundle(placement, 0) | {"get_if_exists": True}
             options |= {"name": name.of_host, "namespace": placements.NAMESPACE}
             options["lifetime"] = "detached" if self._shared else None
-            return ray.remote(ReplicaHost).options(**options).remote(str(name))
+            host = ray.remote(ReplicaHost).options(**options)
+            return host.remote(str(name), self._shared, self._config.has_peers)
 
         async def spawn(module: str, incoming: Any, inbox: Address[Any]) -> Remote:
             try:
@@ -132,7 +133,8 @@ def rank_spawner(placement: str, rank: int) -> Spawn:
 
     def place() -> Any:
         placements.connect()
-        options = placements.in_bundle(placements.find(placements.Name.parse(placement)), rank)
+        group = placements.find(placements.Name.parse(placement))
+        options = placements.in_bundle(group, placements.bundles_by_machine(group)[rank])
         return ray.remote(RankHost).options(**options).remote()
 
     async def spawn(module: str, incoming: Any, inbox: Address[Any]) -> Remote:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from pathlib import Path
 from typing import Any, Self
 
 import msgspec
@@ -33,7 +34,7 @@ class Remote:
     async def attach(cls, host: Any, module: str, incoming: Any, inbox: Address[Any]) -> Self:
         try:
             async with asyncio.timeout(_ATTACH_SECONDS):
-                seat, machine = await host.attach.remote(module)
+                seat, machine = await host.attach.remote(module, _cwd())
         except FAULTS as error:
             cause = str(error).strip().rpartition("\n")[2] or "no answer came"
             raise EngineError(f"Ray did not start the process: {cause}") from None
@@ -70,3 +71,11 @@ class Remote:
                 batch = msgspec.msgpack.encode(await self._outbox.receive())
                 await self._host.send.remote(self._seat, batch)
         self._carrying.cancel()  # a batch may be lost, so nothing after it can be trusted
+
+
+def _cwd() -> str:
+    """Empty if the folder has been deleted, which must not keep a replica from restarting."""
+    try:
+        return str(Path.cwd())
+    except OSError:
+        return ""
