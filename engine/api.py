@@ -10,7 +10,7 @@ import msgspec
 from engine.config import make_config
 from engine.errors import InvalidRequest, Unavailable
 from engine.front import Front, open_front
-from engine.params import SamplingParams
+from engine.params import SamplingParams, without_reply
 from engine.results import Delta, unit_length
 from engine.rollouts import WeightSource
 from engine.text.prompts import Prompt
@@ -61,18 +61,16 @@ class Engine:
 
     async def warm(self, prompt: Prompt, params: SamplingParams | None = None) -> None:
         """Put a prompt in the cache, under the salt and retention of `params`."""
-        await self.generate(
-            prompt, msgspec.structs.replace(params or SamplingParams(), max_tokens=0)
-        )
+        await self.generate(prompt, without_reply(params))
 
     async def embed(self, prompt: Prompt, params: SamplingParams | None = None) -> list[float]:
         """The final state of the prompt's last token, scaled to a length of 1."""
-        (result,) = await self._front.pool("embed", [prompt], params or SamplingParams())
+        (result,) = await self._front.pool("embed", [prompt], params)
         return unit_length(result.pooled)
 
     async def score(self, prompt: Prompt, params: SamplingParams | None = None) -> list[float]:
         """What a reward or classification head makes of the prompt: one number for each label."""
-        (result,) = await self._front.pool("score", [prompt], params or SamplingParams())
+        (result,) = await self._front.pool("score", [prompt], params)
         return result.pooled
 
     async def load_adapter(

@@ -8,9 +8,7 @@ import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import msgspec
+from typing import Any, NamedTuple, cast
 
 from engine import messages as m
 from engine.actors.mailbox import Mailbox
@@ -21,18 +19,18 @@ from engine.commands import Commands
 from engine.config import EngineConfig
 from engine.errors import EngineError, InvalidRequest, Unavailable
 from engine.grammars.compiler import GrammarCompiler
-from engine.grammars.spec import Vocabulary, refusal
+from engine.grammars.spec import CompiledGrammar, StructuredOutputs, Vocabulary, refusal
 from engine.models.config import Task
 from engine.models.files import locate
-from engine.params import SamplingParams
-from engine.results import Delta, join_choices
+from engine.params import SamplingParams, without_reply
+from engine.results import Delta, Pooled, join_choices
 from engine.rollouts import Rollouts
 from engine.stats import Stats
 from engine.text.actor import TokenizerActor
 from engine.text.chat.template import ChatTemplate
 from engine.text.codec import Codec, NoCodec, has_tokenizer
 from engine.text.defaults import Defaults, read_defaults
-from engine.text.intake import Intake
+from engine.text.intake import Intake, is_quick
 from engine.text.job import Job
 from engine.text.prompts import Prompt, as_finished
 from engine.text.reply import Reply
@@ -85,19 +83,23 @@ class Front:
         return self.cores.restarts
 
     async def prepare(self, prompt: Prompt, params: SamplingParams, pooled: bool = False) -> Job:
-        """Tokenize, check and compile a request, off the event loop. Raises InvalidRequest."""
-        prompt = await self.sight.fetch(prompt)
+        """Tokenize, check and compile a request. Raises InvalidRequest."""
         lease = None if params.adapter is None else self.adapters.lease(params.adapter)
+        if is_quick(prompt, params):
+            return self.intake.prepare(prompt, params, lease, pooled)
+        prompt = await self.sight.fetch(prompt)
         job = await asyncio.to_thread(self.intake.prepare, prompt, params, lease, pooled)
         spec = job.chat.structured if job.chat else job.params.structured_outputs
         if spec and (steering := job.recipe.steering):
-            if self.codec.folder is None or not self._vocabulary.end_tokens:
-                raise refusal("a grammar needs a model with a tokenizer and an end token")
-            steering.grammar = await self._grammars.compile(
-                spec, job.chat.markers if job.chat else ()
-            )
-            steering.vocabulary = self._vocabulary
+            steering.grammar, steering.vocabulary = await self._compile(spec, job), self._vocabulary
         return job
+
+    async def prepare_all(
+        self, prompts: Sequence[Prompt], params: SamplingParams, pooled: bool = False
+    ) -> list[Job]:
+        if len(prompts) == 1:  # a task would cost it two turns of the loop
+            return [await self.prepare(prompts[0], params, pooled)]
+        return await asyncio.gather(*(self.prepare(prompt, params, pooled) for prompt in prompts))
 
     async def stream(self, *jobs: Job) -> AsyncGenerator[Delta, None]:
         """The choices of all jobs, numbered on from one job to the next. Close this to abort.
@@ -128,15 +130,15 @@ class Front:
         return join_choices([delta async for delta in self.stream(*jobs)])
 
     async def pool(
-        self, task: Task, prompts: Sequence[Prompt], params: SamplingParams
-    ) -> list[Delta]:
-        """Each prompt's last state if the task is to embed, or its scores, as `pooled`."""
+        self, task: Task, prompts: Sequence[Prompt], params: SamplingParams | None
+    ) -> list[Pooled]:
+        """Each prompt's last state if the task is to embed, or else its scores."""
         if (task == "score") != (self.core.model.task == "score"):
             lack = "has no scoring head" if task == "score" else "can only score"
             raise InvalidRequest(f"this model {lack}", "model")
-        params = msgspec.structs.replace(params, max_tokens=0, min_tokens=0, n=1)
-        jobs = (self.prepare(as_finished(prompt), params, pooled=True) for prompt in prompts)
-        return await self.generate(*await asyncio.gather(*jobs))
+        finished = [as_finished(prompt) for prompt in prompts]
+        jobs = await self.prepare_all(finished, without_reply(params), pooled=True)
+        return cast(list[Pooled], await self.generate(*jobs))
 
     async def stats(self) -> Stats:
         """All counts but the latencies start again from zero when the core is restarted."""
@@ -161,6 +163,16 @@ class Front:
         await self._commands.close()
         self.rollouts.close()
         await self._grammars.close()
+
+    async def _compile(self, spec: StructuredOutputs, job: Job) -> CompiledGrammar:
+        try:
+            if self.codec.folder is None or not self._vocabulary.end_tokens:
+                raise refusal("a grammar needs a model with a tokenizer and an end token")
+            return await self._grammars.compile(spec, job.chat.markers if job.chat else ())
+        except InvalidRequest as error:
+            if job.params.structured_outputs:
+                raise
+            raise InvalidRequest(f"tools: {error}", "tools") from None  # they alone made it
 
     async def _ask(self, kind: Callable[..., m.Question | m.Pause], *fields: object) -> Any:
         answers: Mailbox[Any] = Mailbox()
@@ -239,9 +251,10 @@ class _Text(NamedTuple):
 
 
 def _load_text(config: EngineConfig, folder: Path) -> _Text:
-    defaults = read_defaults(folder)
+    defaults = read_defaults(folder, config.hf_overrides)
     source = locate(config.tokenizer, weights=False) if config.tokenizer else folder
-    if config.load_format == "dummy" and not config.tokenizer and not has_tokenizer(source):
+    wanted = config.tokenizer or config.chat_template or config.tool_call_parser
+    if config.load_format == "dummy" and not wanted and not has_tokenizer(source):
         return _Text(NoCodec(), None, defaults, Sight(config, folder, NoCodec()))
     codec = Codec(source, config.trust_remote_code)
     sight = Sight(config, folder, codec)

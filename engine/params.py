@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from engine.grammars.spec import StructuredOutputs
+from engine.validation import check_unicode, checked
 
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits"]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -101,3 +102,15 @@ class Broadcast(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
     """The name, dtype and shape of each."""
     backend: Literal["gloo", "nccl"] = "gloo"
     timeout: Annotated[float, Meta(gt=0, le=3600)] = 60.0
+
+
+def checked_params(params: SamplingParams) -> SamplingParams:
+    """With every value of its declared type and within its bounds. Raises InvalidRequest."""
+    for name in ("stop", "cache_salt"):
+        check_unicode(getattr(params, name), name)
+    return checked(params, SamplingParams)
+
+
+def without_reply(params: SamplingParams | None) -> SamplingParams:
+    """For one pass over the prompt, whatever reply `params` would have asked for."""
+    return msgspec.structs.replace(params or SamplingParams(), max_tokens=0, min_tokens=0, n=1)

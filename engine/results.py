@@ -12,7 +12,7 @@ from tiers.pages import Miss
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
-class Usage(msgspec.Struct, frozen=True):
+class Usage(msgspec.Struct, frozen=True, kw_only=True):
     prompt_tokens: int
     completion_tokens: int
     cached_tokens_by_tier: dict[str, int]
@@ -52,8 +52,13 @@ class Delta(msgspec.Struct, frozen=True, kw_only=True):
     """The label of the update that brought the weights, or else the start of their digest."""
     routed_experts: list[list[list[int]]] = []
     """By token and layer: the prompt's tokens, then all of the reply's but the last."""
-    pooled: list[float] = []
-    """Internal: what `embed` and `score` are made from."""
+
+
+class Pooled(Delta, frozen=True, kw_only=True):
+    """The one delta of a request to embed or score. Internal."""
+
+    pooled: list[float]
+    """The prompt's last state, or its scores."""
 
 
 def join_choices(deltas: Iterable[Delta]) -> list[Delta]:

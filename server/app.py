@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from engine.errors import EngineError, Unavailable
+from engine.errors import Unavailable
 from engine.front import Front
 from server.access import require_keys
 from server.admin import Admin
@@ -10,6 +10,7 @@ from server.changes import Changes
 from server.config import ServerConfig
 from server.dashboard.files import serve_dashboard
 from server.metrics.routes import Metrics
+from server.names import check_served_name
 from server.native import Native
 from server.openai.errors import errors_as_json
 from server.openai.pooling import Pooling
@@ -42,8 +43,7 @@ def create_app(front: Front, config: ServerConfig, model: str) -> web.Applicatio
     app.on_response_prepare.append(add_request_id)
     app.add_routes([web.get("/health", health), web.get("/stats", stats)])
     name = config.served_model_name or model
-    if name in front.adapters.names:
-        raise EngineError(f"lora_modules: {name!r} is the name of the base model")
+    check_served_name(front, name)
     for named in (OpenAI, Responses, Pooling, Tgi, Changes):
         app.add_routes(named(front, name).routes())
     for plain in (Native, Admin, Scaling, Metrics):

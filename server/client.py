@@ -23,11 +23,11 @@ from engine import (
     SamplingParams,
     Unavailable,
 )
-from engine.results import join_choices, unit_length
+from engine.params import checked_params, without_reply
+from engine.results import Pooled, join_choices, unit_length
 from engine.rollouts import WeightSource
 from engine.text.embeddings import are_embeddings
 from engine.text.prompts import Prompt
-from engine.validation import check_unicode, checked
 
 __all__ = ["Client"]
 
@@ -105,8 +105,7 @@ class Client:
 
     async def warm(self, prompt: Prompt, params: SamplingParams | None = None) -> None:
         """Put a prompt in the cache, under the salt and retention of `params`."""
-        params = msgspec.structs.replace(params or SamplingParams(), max_tokens=0)
-        await self.generate(prompt, params)
+        await self.generate(prompt, without_reply(params))
 
     async def embed(self, prompt: Prompt, params: SamplingParams | None = None) -> list[float]:
         """The final state of the prompt's last token, scaled to a length of 1."""
@@ -160,7 +159,7 @@ class Client:
     async def _pool(self, task: str, prompt: Prompt, params: SamplingParams | None) -> list[float]:
         body = _encode(prompt, params or SamplingParams(), task)
         async with self._call("POST", "/native/generate", body) as response:
-            return _delta(await response.read()).pooled
+            return msgspec.json.decode(await response.read(), type=Pooled).pooled
 
     async def _change(self, route: str, /, **fields: object) -> dict[str, Any]:
         async with self._call("POST", route, _to_json(fields, "body"), "admin_key") as response:
@@ -217,9 +216,7 @@ def _encode(prompt: Prompt, params: SamplingParams, pool: str | None = None) -> 
         prompt = prompt.tolist()
     if isinstance(prompt, bytes) or not isinstance(prompt, Sequence | Chat):
         raise InvalidRequest("a prompt is text, token ids, messages or a Chat", "prompt")
-    for name in ("stop", "cache_salt"):
-        check_unicode(getattr(params, name), name)
-    checked(params, SamplingParams)
+    checked_params(params)
     return b'{"prompt":%b,"params":%b%b}' % (
         _to_json(prompt, "prompt"),
         _to_json(params, "structured_outputs"),  # its schema is all that was left unchecked
@@ -309,7 +306,7 @@ async def _refusal(response: aiohttp.ClientResponse, key: str) -> EngineError:
 
 def _error(status: int, problem: _Problem) -> EngineError:
     match status:
-        case 404 if problem.code:
+        case 404 if problem.code:  # with none, it is the route that does not exist
             return InvalidRequest(problem.message, problem.param, problem.code)
         case 400 | 413:
             return InvalidRequest(problem.message, problem.param, problem.code)

@@ -1,6 +1,5 @@
 """The route that carries `server.client.Client`'s requests, in the engine's own types. Internal."""
 
-import contextlib
 from typing import Any, Literal
 
 import msgspec
@@ -8,7 +7,7 @@ from aiohttp import web
 
 from engine import Chat, EngineError, SamplingParams
 from engine.front import Front
-from server.openai.errors import error_body, status_of
+from server.openai.errors import describe, status_of
 from server.wire import EventStream, convert_body, json_response, read_body
 
 
@@ -36,12 +35,8 @@ class Native:
         if body.pool:
             return json_response((await self._front.pool(body.pool, [prompt], params))[0])
         job = await self._front.prepare(prompt, params)
-        events = EventStream(request)
-        with contextlib.suppress(ConnectionResetError):
-            await events.relay(self._front.stream(job), _error_event)
-        return events.response
+        return await EventStream(request).relay(self._front.stream(job), _error_event)
 
 
 def _error_event(error: EngineError) -> dict[str, Any]:
-    status = status_of(error)
-    return error_body(status, str(error), error) | {"status": status}
+    return describe(error) | {"status": status_of(error)}

@@ -9,7 +9,7 @@ from aiohttp import web
 from engine import Chat, InvalidRequest, SamplingParams
 from engine.front import Front
 from engine.text.prompts import Prompt, tokenize
-from server.openai.exchange import adapter_for
+from server.names import adapter_for
 from server.wire import json_response, read_body
 
 

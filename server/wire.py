@@ -45,7 +45,7 @@ def json_response(content: Any, status: int = 200) -> web.Response:
 
 
 class EventStream:
-    """Nothing is sent until the first event, so an early failure can still set the status.
+    """Nothing is sent until the first event or keep-alive, so an early failure sets the status.
 
     In a `named` stream, each event's `type` is also its name.
     """
@@ -64,29 +64,40 @@ class EventStream:
         )
 
     async def relay(
-        self, events: AsyncGenerator[Any, None], describe: Callable[[EngineError], Any]
-    ) -> None:
-        """Send all `events`. An error after the first becomes the event that `describe` makes."""
+        self,
+        events: AsyncGenerator[Any, None],
+        describe: Callable[[EngineError], Any],
+        last: bytes | None = None,
+    ) -> web.StreamResponse:
+        """Send all `events` and then the data `last`, or as much as the client stays for.
+
+        An error after the stream has begun becomes the event that `describe` makes.
+        """
+        with contextlib.suppress(ConnectionResetError):
+            try:
+                await self._send_all(events)
+            except EngineError as error:
+                if not self.response.prepared:
+                    raise
+                await self._send(describe(error))
+            if last:
+                await self._write(b"data: %b\n\n" % last)
+        return self.response
+
+    async def _send_all(self, events: AsyncGenerator[Any, None]) -> None:
         tending = asyncio.create_task(self._tend())
         try:
             async with contextlib.aclosing(events):
                 async for event in events:
-                    await self.send(event)
-        except EngineError as error:
-            if not self.response.prepared:
-                raise
-            await self.send(describe(error))
+                    await self._send(event)
         finally:
             tending.cancel()
 
-    async def send(self, event: Any) -> None:
+    async def _send(self, event: Any) -> None:
         data = msgspec.json.encode(event)
         if not data.isascii():  # some clients split lines at U+2028 and its like
             data = json.dumps(msgspec.to_builtins(event), separators=(",", ":")).encode()
-        await self.send_raw(data, event["type"] if self._named else None)
-
-    async def send_raw(self, data: bytes, name: str | None = None) -> None:
-        heading = f"event: {name}\n".encode() if name else b""
+        heading = f"event: {event['type']}\n".encode() if self._named else b""
         await self._write(b"%bdata: %b\n\n" % (heading, data))
 
     async def _write(self, data: bytes) -> None:

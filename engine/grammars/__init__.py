@@ -1,1 +1,1 @@
-"""Constrained output: the front has grammars compiled, and the core follows them."""
+"""Constrained output: the front has grammars compiled, and the core follows them. Internal."""

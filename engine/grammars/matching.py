@@ -52,9 +52,6 @@ class Grammars:
 class Matcher:
     """One reply's place in its grammar."""
 
-    must_end = False
-    """The last mask allows only end tokens. If the model has none, it allows nothing."""
-
     def __init__(
         self, matcher: xgrammar.GrammarMatcher, ends: np.ndarray, markers: dict[int, str]
     ) -> None:
@@ -79,7 +76,6 @@ class Matcher:
         """Set the bit of each token that may come next. Raises EngineError to fail this reply."""
         if self._matcher.is_terminated():
             mask[:] = self._ends
-            self.must_end = True
             return
         started = time.thread_time()
         self._matcher.fill_next_token_bitmask(mask)
@@ -88,8 +84,8 @@ class Matcher:
         for token, marker in self._markers.items():
             if self._allows_marker(marker):
                 _allow(mask, token)
-        self.must_end = not np.count_nonzero(mask & self._not_ends)
-        if self.must_end and not self._matcher.is_completed():
+        only_ends = not np.count_nonzero(mask & self._not_ends)
+        if only_ends and not self._matcher.is_completed():
             raise EngineError("no token of this model can continue the grammar")
 
     def _allows_marker(self, marker: str) -> bool:

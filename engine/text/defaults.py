@@ -18,7 +18,8 @@ class Defaults:
     end_tokens: set[int]
 
 
-def read_defaults(folder: Path) -> Defaults:
+def read_defaults(folder: Path, overrides: dict[str, Any] | None = None) -> Defaults:
+    """`overrides` are those of the model's config."""
     path = folder / "generation_config.json"
     generation = read_json(path, required=False)
     sampling = NEUTRAL | {
@@ -29,7 +30,8 @@ def read_defaults(folder: Path) -> Defaults:
     except InvalidRequest as error:
         raise EngineError(f"{path}: {error}") from None
     tokens: list[object] = []
-    for config in (read_json(folder / "config.json", required=False), generation):
+    model = read_json(folder / "config.json", required=False) | (overrides or {})
+    for config in (model, generation):
         named = config.get("eos_token_id")
         tokens.extend(named if isinstance(named, list) else [named])
     return Defaults(sampling, {token for token in tokens if isinstance(token, int) and token >= 0})

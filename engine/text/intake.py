@@ -9,7 +9,7 @@ import msgspec
 from engine.adapters import Lease
 from engine.errors import InvalidRequest
 from engine.messages import Ready
-from engine.params import SamplingParams
+from engine.params import SamplingParams, checked_params
 from engine.recipe import Adapter, Media, Recipe, Steering
 from engine.text.chat.template import ChatTemplate, Prepared
 from engine.text.codec import Codec
@@ -17,8 +17,9 @@ from engine.text.defaults import Defaults
 from engine.text.detokenizer import Detokenizer
 from engine.text.embeddings import are_embeddings, as_media, read_embeddings
 from engine.text.job import Job
-from engine.text.prompts import Prompt, count_characters, tokenize, truncate
-from engine.validation import check_unicode, checked
+from engine.text.prompts import Prompt, are_ints, count_characters, tokenize, truncate
+
+_QUICK_TOKENS = 8192
 
 
 class Intake:
@@ -115,9 +116,7 @@ class Intake:
             raise InvalidRequest("return_routed_experts needs a pp of 1", "return_routed_experts")
 
     def _settle(self, params: SamplingParams) -> SamplingParams:
-        for name in ("stop", "cache_salt"):
-            check_unicode(getattr(params, name), name)
-        params = checked(params, SamplingParams)
+        params = checked_params(params)
         for name in ("stop_token_ids", "first_token_ids", "logit_bias"):
             self.check_ids(getattr(params, name), name)
         if params.max_tokens is not None and params.min_tokens > params.max_tokens:
@@ -160,6 +159,14 @@ class Intake:
             return []
         completions = self._codec.tokens_starting_with(self._codec.token_bytes(tokens[-1]))
         return [token for token in completions if token < self._core.vocab_size]
+
+
+def is_quick(prompt: Prompt, params: SamplingParams) -> bool:
+    """Whether `prepare` has only a short list of token ids to check, and so needs no thread."""
+    unbounded = params.structured_outputs or params.logit_bias or params.first_token_ids
+    if unbounded or params.token_healing:
+        return False
+    return isinstance(prompt, list) and len(prompt) <= _QUICK_TOKENS and are_ints(prompt)
 
 
 def _after_virtual_tokens(adapter: Adapter, media: list[Media]) -> list[Media]:

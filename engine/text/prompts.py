@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeGuard
+
+import msgspec
 
 from engine.errors import InvalidRequest
 from engine.params import SamplingParams
@@ -23,7 +25,9 @@ def tokenize(
     if not isinstance(prompt, Chat):
         if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
             raise InvalidRequest("a prompt is text, token ids, messages or a Chat", "prompt")
-        tokens = [int(item) for item in prompt if isinstance(item, int | Integral)]
+        if are_ints(prompt):
+            return list(prompt), None
+        tokens = [int(item) for item in prompt if isinstance(item, Integral)]
         if len(tokens) == len(prompt):
             return tokens, None
         messages = [dict(item) for item in prompt if isinstance(item, Mapping)]
@@ -36,10 +40,17 @@ def tokenize(
     return chat.tokens, chat
 
 
+def are_ints(items: Sequence[object]) -> TypeGuard[Sequence[int]]:
+    """With no step of Python for each, as a long prompt's first token waits for this."""
+    return set(map(type, items)) <= {int}
+
+
 def as_finished(prompt: Prompt) -> Prompt:
-    """A conversation that is to be judged as it stands, with no new turn opened."""
-    if isinstance(prompt, list) and prompt and all(isinstance(item, Mapping) for item in prompt):
-        return Chat(messages=[dict(item) for item in prompt], add_generation_prompt=False)
+    """A conversation is judged as it stands: no new turn is opened, unless its `Chat` says so."""
+    if isinstance(prompt, list | tuple) and prompt and all(isinstance(m, Mapping) for m in prompt):
+        prompt = Chat(messages=[dict(message) for message in prompt])
+    if isinstance(prompt, Chat) and prompt.add_generation_prompt is None:
+        return msgspec.structs.replace(prompt, add_generation_prompt=False)
     return prompt
 
 

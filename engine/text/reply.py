@@ -1,7 +1,9 @@
 """One choice's outputs, turned into deltas."""
 
+import msgspec
+
 from engine.messages import Extra, Output, Reuse
-from engine.results import Delta, FinishReason, Logprob, Usage
+from engine.results import Delta, FinishReason, Logprob, Pooled, Usage
 from engine.text.chat.types import Parsed
 from engine.text.codec import Codec
 from engine.text.detokenizer import Detokenizer
@@ -48,7 +50,7 @@ class Reply:
             finish = "length"
         parsed, finish = self._parse(text, finish)
         extra = output.extra or _NOTHING
-        return Delta(
+        delta = Delta(
             index=self._index,
             text=parsed.content,
             reasoning=parsed.reasoning,
@@ -61,8 +63,10 @@ class Reply:
             usage=self._usage() if finish else None,
             weights_version=self.version,
             routed_experts=extra.routed_experts,
-            pooled=extra.pooled,
         )
+        if extra.pooled:
+            return Pooled(pooled=extra.pooled, **msgspec.structs.asdict(delta))
+        return delta
 
     def _filter(self, text: str) -> str:
         if text and self._repeated:
@@ -84,5 +88,9 @@ class Reply:
         return Parsed(content, reasoning, parsed.tool_calls + rest.tool_calls), finish
 
     def _usage(self) -> Usage:
-        reuse = self._reuse
-        return Usage(self._prompt_tokens, self._count, reuse.tokens_by_tier, reuse.miss)
+        return Usage(
+            prompt_tokens=self._prompt_tokens,
+            completion_tokens=self._count,
+            cached_tokens_by_tier=self._reuse.tokens_by_tier,
+            cache_miss_reason=self._reuse.miss,
+        )

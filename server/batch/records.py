@@ -9,7 +9,7 @@ import msgspec
 
 from engine.errors import EngineError
 from server.batch.requests import BadLine, Line
-from server.openai.errors import error_body, status_of
+from server.openai.errors import describe, status_of
 
 _ID_PREFIX, _ID_DIGITS = "batch_req_", 32
 _OPENING = b'{"id":"'
@@ -44,15 +44,14 @@ def success(line: Line, body: dict[str, Any]) -> Record:
 
 
 def failure(line: Line, error: EngineError) -> Record:
-    status = status_of(error)
-    body = error_body(status, str(error), error)
+    body = describe(error)
     problem = {
         "code": body["error"]["code"] or body["error"]["type"],
         "message": str(error),
         "param": body["error"]["param"],
         "line": line.number,
     }
-    response = None if isinstance(error, BadLine) else _response(status, body)
+    response = None if isinstance(error, BadLine) else _response(status_of(error), body)
     return Record(line.id, line.custom_id, response, problem)
 
 

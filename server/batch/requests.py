@@ -1,20 +1,35 @@
 """What a line of the input asks for."""
 
-from typing import Annotated, Any, NamedTuple
+from functools import partial
+from typing import Annotated, Any, NamedTuple, Protocol
 
 import msgspec
 from msgspec import Meta
 
 from engine.errors import InvalidRequest
 from engine.front import Front
+from engine.text.job import Job
 from server.openai.exchange import Exchange
-from server.openai.requests import ChatRequest, CompletionRequest, Request
+from server.openai.requests import ChatRequest, CompletionRequest
+from server.openai.responses.builder import ResponseBuilder
+from server.openai.responses.requests import read_request
 from server.wire import convert_body
 
-_ROUTES: dict[str, type[Request]] = {
-    "/v1/chat/completions": ChatRequest,
-    "/v1/completions": CompletionRequest,
+_ROUTES: dict[str, tuple[Any, Any]] = {
+    "/v1/chat/completions": (partial(convert_body, kind=ChatRequest), Exchange.prepare),
+    "/v1/completions": (partial(convert_body, kind=CompletionRequest), Exchange.prepare),
+    "/v1/responses": (read_request, ResponseBuilder.prepare),
 }
+"""How each route reads a body, and how it prepares what it has read."""
+
+
+class Pending(Protocol):
+    """A request that has been checked, and has not yet run."""
+
+    @property
+    def jobs(self) -> list[Job]: ...
+
+    async def whole(self) -> dict[str, Any]: ...
 
 
 class Line(NamedTuple):
@@ -47,13 +62,14 @@ def custom_id_of(data: bytes) -> str | None:
         return None
 
 
-async def prepare(front: Front, model: str, line: Line) -> Exchange:
+async def prepare(front: Front, model: str, line: Line) -> Pending:
     """Raises BadLine, or the InvalidRequest that the route would."""
     envelope = _open(line)
-    request = convert_body(envelope.body, _ROUTES[envelope.url])
+    read, prepare_request = _ROUTES[envelope.url]
+    request = read(envelope.body)
     if request.stream:
         raise InvalidRequest("stream: a batch gives whole replies", "stream")
-    return await Exchange.prepare(front, model, request)
+    return await prepare_request(front, model, request)
 
 
 def _open(line: Line) -> _Envelope:

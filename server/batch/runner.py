@@ -4,14 +4,15 @@ import asyncio
 import struct
 from collections.abc import Iterable
 
+import msgspec
+
 from engine.errors import EngineError, InvalidRequest, Unavailable
 from engine.front import Front
 from engine.text.job import Job
 from server.batch.backlog import Backlog
 from server.batch.output import Output
 from server.batch.records import Record, failure, success
-from server.batch.requests import Line, prepare
-from server.openai.exchange import Exchange
+from server.batch.requests import Line, Pending, prepare
 
 
 class Runner:
@@ -28,23 +29,23 @@ class Runner:
     async def sort(self, lines: Iterable[Line], backlog: Backlog) -> None:
         """Only the key is kept: preparing a request twice costs less than holding them all."""
         for line in lines:
-            if exchange := await self._prepare(line):
-                backlog.enqueue(line, _sort_key(exchange.jobs[0]))
+            if pending := await self._prepare(line):
+                backlog.enqueue(line, _sort_key(pending.jobs[0]))
 
     async def answer(self, lines: Iterable[Line]) -> None:
         try:
             for line in lines:
-                if exchange := await self._prepare(line):
-                    size = sum(job.params.n for job in exchange.jobs)
+                if pending := await self._prepare(line):
+                    size = sum(job.params.n for job in pending.jobs)
                     await self._drain_to(self._window - size)
-                    self._running[asyncio.create_task(_record(line, exchange))] = size
+                    self._running[asyncio.create_task(_record(line, pending))] = size
             await self._drain_to(0)
         finally:
             for task in self._running:
                 task.cancel()
             await asyncio.gather(*self._running, return_exceptions=True)
 
-    async def _prepare(self, line: Line) -> Exchange | None:
+    async def _prepare(self, line: Line) -> Pending | None:
         try:
             return await prepare(self._front, self._model, line)
         except InvalidRequest as error:
@@ -60,9 +61,9 @@ class Runner:
                 self._output.write(task.result())
 
 
-async def _record(line: Line, exchange: Exchange) -> Record:
+async def _record(line: Line, pending: Pending) -> Record:
     try:
-        return success(line, await exchange.whole())
+        return success(line, await pending.whole())
     except Unavailable:  # no fault of this line's, so it is left for the next run
         raise
     except EngineError as error:
@@ -70,6 +71,9 @@ async def _record(line: Line, exchange: Exchange) -> Record:
 
 
 def _sort_key(job: Job) -> bytes:
-    """Prompts that share a prefix become neighbours, so it is reused before it can be evicted."""
-    salt = (job.params.cache_salt or "").encode()
-    return struct.pack(f">I{len(salt)}s{len(job.prompt)}I", len(salt), salt, *job.prompt)
+    """Prompts that share a prefix become neighbours, so it is reused before it can be evicted.
+
+    Pages are shared only under one adapter and one salt, so those come first.
+    """
+    root = msgspec.json.encode([job.params.adapter, job.params.cache_salt])
+    return root + struct.pack(f">{len(job.prompt)}I", *job.prompt)

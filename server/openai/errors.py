@@ -15,7 +15,11 @@ def status_of(error: EngineError) -> int:
     return next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
 
 
-def error_body(status: int, message: str, cause: object = None) -> dict[str, Any]:
+def describe(error: EngineError) -> dict[str, Any]:
+    return _body(status_of(error), str(error), error)
+
+
+def _body(status: int, message: str, cause: object = None) -> dict[str, Any]:
     kind = "invalid_request_error" if status < 500 else "server_error"
     return {
         "error": {
@@ -33,12 +37,12 @@ async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamRe
         return await handler(request)
     except EngineError as error:
         status = status_of(error)
-        response = json_response(error_body(status, str(error), error), status)
+        response = json_response(describe(error), status)
         if status == 429:
             response.headers["Retry-After"] = "1"
         return response
     except web.HTTPError as error:
-        response = json_response(error_body(error.status, error.text or error.reason), error.status)
+        response = json_response(_body(error.status, error.text or error.reason), error.status)
         for name in {"Allow", "WWW-Authenticate"} & error.headers.keys():
             response.headers[name] = error.headers[name]
         return response

@@ -1,38 +1,17 @@
 """A chat or completion request and its reply, whatever carries them."""
 
-import asyncio
 import contextlib
 import time
 import uuid
 from collections.abc import AsyncGenerator
 
-import msgspec
-
-from engine.errors import InvalidRequest, UnknownModel
+from engine.errors import InvalidRequest
 from engine.front import Front
-from engine.params import SamplingParams
 from engine.results import likeliest_first
 from engine.text.job import Job
+from server.names import adapter_for, with_adapter
 from server.openai.replies import ChatChoice, Choice, CompletionChoice, Json, usage
 from server.openai.requests import ChatRequest, Request
-
-_PLACEHOLDERS = (None, "tgi", "dummy")  # what TGI's clients send when they are given only a URL
-
-
-def adapter_for(front: Front, asked: str | None, served: str, param: str = "model") -> str | None:
-    """The adapter that a request's model names, or None for the base model."""
-    if asked != served and asked in front.adapters.names:
-        return asked
-    if asked not in (served, *_PLACEHOLDERS):
-        message = f"the model {asked!r} does not exist: this server has {served!r}"
-        raise UnknownModel(message, param, "model_not_found")
-    return None
-
-
-def with_adapter(params: SamplingParams, adapter: str | None) -> SamplingParams:
-    if adapter and params.adapter not in (None, adapter):
-        raise InvalidRequest("model and adapter name different adapters", "adapter")
-    return msgspec.structs.replace(params, adapter=adapter) if adapter else params
 
 
 class Exchange:
@@ -54,12 +33,11 @@ class Exchange:
     async def prepare(cls, front: Front, model: str, request: Request) -> "Exchange":
         """Raises InvalidRequest before anything has run."""
         params = with_adapter(request.params(), adapter_for(front, request.model, model))
-        jobs = await asyncio.gather(
-            *(
-                front.prepare(prompt, params)
-                for prompt in request.prompts(front.core.model.hidden_size)
-            )
-        )
+        try:
+            jobs = await front.prepare_all(request.prompts(front.core.model.hidden_size), params)
+        except InvalidRequest as error:
+            error.param = request.own_name(error.param)
+            raise
         return cls(front, params.adapter or model, request, jobs)
 
     async def whole(self) -> Json:

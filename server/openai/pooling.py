@@ -8,11 +8,11 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta
 
-from engine import Delta, InvalidRequest, SamplingParams
+from engine import InvalidRequest, SamplingParams
 from engine.front import Front
 from engine.models.config import Task
-from engine.results import unit_length
-from server.openai.exchange import adapter_for, with_adapter
+from engine.results import Pooled, unit_length
+from server.names import adapter_for, with_adapter
 from server.openai.replies import Json, usage
 from server.openai.requests import each_prompt
 from server.wire import json_response, read_body
@@ -64,7 +64,7 @@ class Pooling:
         labels = self._front.core.model.labels
         return _listed(head, [_describe_scores(result.pooled, labels) for result in results])
 
-    async def _pool(self, task: Task, body: ScoreRequest) -> tuple[Json, list[Delta]]:
+    async def _pool(self, task: Task, body: ScoreRequest) -> tuple[Json, list[Pooled]]:
         if (body.input is None) == (body.messages is None):
             raise InvalidRequest("give either input or messages", "input")
         adapter = adapter_for(self._front, body.model, self._model)

@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from engine import Chat, InvalidRequest, SamplingParams, StructuredOutputs
 from engine.params import TopCount
-from engine.text.prompts import Prompt
+from engine.text.prompts import Prompt, are_ints
 
 MAX_CHOICES = 1024
 """In one request, over all its prompts."""
@@ -89,6 +89,11 @@ class Request(SamplingParams, frozen=True, kw_only=True):
         fields["structured_outputs"] = structured or self.structured_outputs
         return SamplingParams(**fields)
 
+    def own_name(self, param: str | None) -> str | None:
+        """The field that the caller wrote, for one that the engine refused."""
+        translated = param == "structured_outputs" and not self.structured_outputs
+        return "response_format" if translated else param
+
 
 def each_prompt(
     given: str | list[int | str | list[int]], param: str, each: int = 1
@@ -96,14 +101,19 @@ def each_prompt(
     """From one text, one list of token ids, or a list of either."""
     if isinstance(given, str):
         return [given]
-    tokens = [item for item in given if isinstance(item, int)]
-    if len(tokens) == len(given):
-        return [tokens]
-    if tokens:
+    if are_ints(given):
+        return [given]
+    prompts: list[Prompt] = [item for item in given if not isinstance(item, int)]
+    if len(prompts) < len(given):
         raise InvalidRequest(f"{param}: a list holds token ids or prompts, not both", param)
     if len(given) * each > MAX_CHOICES:
         raise InvalidRequest(f"{param}: a request makes {MAX_CHOICES} choices at most", param)
-    return [item for item in given if not isinstance(item, int)]
+    return prompts
+
+
+def effort_variables(effort: str | None) -> dict[str, Any]:
+    """What a chat template is told of how hard to reason. A family reads one of the names."""
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
 
 
 class CompletionRequest(Request, frozen=True, kw_only=True):
@@ -155,12 +165,14 @@ class ChatRequest(Request, frozen=True, kw_only=True):
 
     def prompts(self, hidden_size: int = 0) -> list[Prompt]:
         fields = {name: getattr(self, name) for name in Chat.__struct_fields__}
-        if effort := self.reasoning_effort:
-            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-            fields["chat_template_kwargs"] = variables | self.chat_template_kwargs
+        variables = effort_variables(self.reasoning_effort)
+        fields["chat_template_kwargs"] = variables | self.chat_template_kwargs
         return [Chat(**fields)]
 
     def params(self) -> SamplingParams:
         if self.max_completion_tokens is None:
             return super().params()
         return msgspec.structs.replace(super().params(), max_tokens=self.max_completion_tokens)
+
+    def own_name(self, param: str | None) -> str | None:
+        return "messages" if param == "prompt" else super().own_name(param)

@@ -1,13 +1,13 @@
 """OpenAI's routes."""
 
-import contextlib
 import time
 
 from aiohttp import web
 
 from engine.front import Front
-from server.openai.errors import error_body, status_of
-from server.openai.exchange import Exchange, adapter_for
+from server.names import adapter_for
+from server.openai.errors import describe
+from server.openai.exchange import Exchange
 from server.openai.requests import ChatRequest, CompletionRequest, Request
 from server.wire import EventStream, json_response, read_body
 
@@ -54,8 +54,4 @@ class OpenAI:
         exchange = await Exchange.prepare(self._front, self._model, body)
         if not body.stream:
             return json_response(await exchange.whole())
-        events = EventStream(request)
-        with contextlib.suppress(ConnectionResetError):
-            await events.relay(exchange.chunks(), lambda e: error_body(status_of(e), str(e), e))
-            await events.send_raw(b"[DONE]")
-        return events.response
+        return await EventStream(request).relay(exchange.chunks(), describe, last=b"[DONE]")

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, MutableMapping
 from engine.front import Front
 from engine.results import Delta, join_choices, likeliest_first
 from engine.text.job import Job
-from server.openai.exchange import adapter_for, with_adapter
+from server.names import adapter_for, with_adapter
 from server.tgi.replies import Choice, Json
 from server.tgi.requests import Parameters
 

@@ -1,7 +1,6 @@
 """TGI's routes."""
 
 import asyncio
-import contextlib
 import os
 from importlib.metadata import version
 
@@ -10,7 +9,7 @@ from aiohttp.typedefs import Handler
 
 from engine.front import Front
 from engine.text.prompts import Prompt, tokenize
-from server.openai.exchange import adapter_for
+from server.names import adapter_for
 from server.openai.requests import MAX_CHOICES, ChatRequest
 from server.openai.routes import OpenAI
 from server.tgi.errors import describe, error_response, with_tgi_errors
@@ -125,10 +124,8 @@ def _shared(own: Handler, **others: Handler) -> Handler:
 async def _stream(request: web.Request, exchange: Exchange) -> web.StreamResponse:
     """It ends with no `[DONE]`, which the `text-generation` client cannot parse."""
     events = EventStream(request)
-    response = _with_headers(events.response, exchange)
-    with contextlib.suppress(ConnectionResetError):
-        await events.relay(exchange.events(response.headers), lambda error: describe(error)[1])
-    return response
+    headers = _with_headers(events.response, exchange).headers
+    return await events.relay(exchange.events(headers), lambda error: describe(error)[1])
 
 
 def _with_headers(response: web.StreamResponse, exchange: Exchange) -> web.StreamResponse:

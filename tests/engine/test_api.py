@@ -40,7 +40,7 @@ async def test_an_engine_from_start_to_stop(tiny):
             await asyncio.sleep(0.01)
         assert stats["generated_tokens"] - before < 900
 
-        await engine.warm(prompt(40))
+        await engine.warm(prompt(40), SamplingParams(n=2, min_tokens=5))
         assert (await engine.generate(prompt(40), params)).usage.cached_tokens == 32
         await engine.clear_cache()
         assert (await engine.generate(prompt(40), params)).usage.cached_tokens == 0

@@ -11,10 +11,12 @@ from engine import InvalidRequest, Logprob, SamplingParams
 from engine.messages import Output, Ready
 from engine.recipe import Recipe
 from engine.text.chat.template import ChatTemplate
+from engine.text.chat.types import Chat
 from engine.text.codec import Codec
 from engine.text.defaults import NEUTRAL, Defaults, read_defaults
-from engine.text.intake import Intake
+from engine.text.intake import Intake, is_quick
 from engine.text.job import Job
+from engine.text.prompts import as_finished
 from engine.text.reply import Reply
 from engine.text.stops import StopFilter
 from tests.support.models import BOS, EOS, TURN, VOCABULARY, byte_tokenizer
@@ -140,6 +142,24 @@ def test_end_tokens_and_defaults_come_from_the_models_files(tmp_path):
     assert recipe.end_tokens == [5, 6, 7, EOS]
     assert (recipe.temperature, recipe.top_k, recipe.top_p) == (0.6, 0, 0.5)
     assert intake.prepare("a", SamplingParams(ignore_eos=True)).recipe.end_tokens == []
+    assert read_defaults(tmp_path, {"eos_token_id": 8}).end_tokens == {6, 7, 8}
+
+
+def test_a_conversation_is_embedded_as_it_stands_however_it_is_given(intake):
+    def tokens(prompt):
+        return intake.prepare(as_finished(prompt), SamplingParams()).prompt
+
+    said = [{"role": "user", "content": "a"}]
+    assert tokens(said) == tokens(tuple(said)) == tokens(Chat(messages=said))
+    assert tokens(said)[-1] == TURN != tokens(Chat(messages=said, add_generation_prompt=True))[-1]
+
+
+def test_only_what_is_sure_to_be_quick_is_prepared_on_the_loop():
+    assert is_quick([1] * 1024, SamplingParams(stop="a", seed=1))
+    for prompt in ("a", [1] * 10**5, [{"role": "user"}], [[0.5]]):
+        assert not is_quick(prompt, SamplingParams())
+    for slow in ({"token_healing": True}, {"structured_outputs": {"regex": "a"}}):
+        assert not is_quick([1], SamplingParams(**slow))
 
 
 def test_max_tokens_is_clamped_to_what_fits(intake):

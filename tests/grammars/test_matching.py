@@ -66,18 +66,18 @@ def test_a_faulty_spec_is_refused_in_one_line(bench, fields, cause):
 def test_only_end_tokens_follow_a_finished_grammar(bench):
     compiled = bench.compile(choice=["a", "ab"])
     matcher = bench.after(compiled, "a")
-    assert EOS in bench.allowed(matcher) and not matcher.must_end
+    assert bench.allowed(matcher) == [bench.texts.index(b"b"), EOS]
     matcher = bench.after(compiled, "ab")
-    assert bench.allowed(matcher) == [EOS] and matcher.must_end
+    assert bench.allowed(matcher) == [EOS]
     assert matcher.accept(EOS) and not matcher.accept(0)
-    assert bench.allowed(matcher) == [EOS] and matcher.must_end
+    assert bench.allowed(matcher) == [EOS]
 
 
 @pytest.mark.parametrize("ends", [[], [BOS, TURN]])
 def test_the_end_tokens_are_the_engines(vocabulary, ends):
     bench = Bench(msgspec.structs.replace(vocabulary, end_tokens=ends))
     matcher = bench.after(bench.compile(choice=["a"]), "a")
-    assert bench.allowed(matcher) == ends and matcher.must_end
+    assert bench.allowed(matcher) == ends
 
 
 def test_control_tokens_and_padding_are_not_text(bench):

@@ -93,9 +93,7 @@ async def streaming(monkeypatch):
 
     async def start(events):
         async def handler(request):
-            stream = wire.EventStream(request)
-            await stream.relay(events(), str)
-            return stream.response
+            return await wire.EventStream(request).relay(events(), str)
 
         app = web.Application()
         app.router.add_get("/", handler)

@@ -11,9 +11,13 @@ import psutil
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
 
-from engine import EngineError
+from engine import EngineError, SamplingParams
+from engine.recipe import Recipe
+from engine.text.job import Job
 from server.batch.lines import read_lines
+from server.batch.runner import _sort_key
 from server.cli import make_parser
 from tests.support.models import prompt
 
@@ -79,6 +83,8 @@ def mixed(tiny, tmp_path_factory):
     """One run over good lines, bad lines, and prompts whose prefixes take turns."""
     lines = [request("text", prompt="Hello"), b"", *(line for line, _, _ in BAD_LINES)]
     lines.append(request("chat", "/v1/chat/completions", messages=MESSAGES, n=3))
+    responses = {"input": MESSAGES, "max_tokens": None, "max_output_tokens": 4}
+    lines.append(request("response", "/v1/responses", **responses))
     for turn in range(4):
         for group in range(6):
             tokens = prompt(256, seed=group // 2) + prompt(3, seed=turn)
@@ -101,6 +107,7 @@ def test_results_are_in_openais_format(mixed):
         assert (record["response"]["status_code"], record["error"]) == (200, None)
         body = kind.model_validate(record["response"]["body"])
         assert (len(body.choices), body.usage.completion_tokens) == (choices, 4 * choices)
+    assert Response.model_validate(found["response"]["response"]["body"]).usage.output_tokens == 4
 
 
 def test_a_bad_line_gives_an_error_record_with_its_number(mixed):
@@ -111,14 +118,20 @@ def test_a_bad_line_gives_an_error_record_with_its_number(mixed):
     }
     statuses = [r["response"] and r["response"]["status_code"] for _, r in sorted(failed.items())]
     assert statuses == [None] * 8 + [400, 404, 400, 400]
-    assert re.search("answering: 100%.* 38/38", log)
-    assert "has 38 results: 0 from earlier runs, 12 failed" in log
+    assert re.search("answering: 100%.* 39/39", log)
+    assert "has 39 results: 0 from earlier runs, 12 failed" in log
 
 
 def test_a_shared_prefix_is_computed_once_though_the_cache_holds_only_two(mixed):
     shared = [r for r in records(mixed[1]) if str(r["custom_id"]).startswith("shared")]
     details = [r["response"]["body"]["usage"]["prompt_tokens_details"] for r in shared]
     assert sorted(detail["cached_tokens"] for detail in details) == [0] * 6 + [256] * 18
+
+
+def test_the_requests_of_one_adapter_stay_together():
+    jobs = [Job([1, end], SamplingParams(adapter=a), Recipe()) for end in (3, 2) for a in "ab"]
+    order = [(job.params.adapter, job.prompt[-1]) for job in sorted(jobs, key=_sort_key)]
+    assert order == [("a", 2), ("a", 3), ("b", 2), ("b", 3)]
 
 
 def test_a_killed_run_resumes_without_losing_or_repeating_a_result(tiny, tmp_path):

@@ -175,6 +175,19 @@ def test_a_call_that_is_cut_off_ends_as_length(api):
     assert reply.choices[0].finish_reason == "length"
 
 
+def test_a_refusal_names_the_field_that_the_caller_wrote(api):
+    schema = {"type": "object", "not": {}}
+    for param, fields in {
+        "tools": {"tools": [{"function": {"name": "a", "parameters": schema}}]},
+        "response_format": {"response_format": {"type": "json", "value": schema}},
+        "structured_outputs": {"structured_outputs": {"json": schema}},
+        "messages": {"messages": [{"role": "user", "content": "a" * 2000}]},
+    }.items():
+        with pytest.raises(openai.BadRequestError) as caught:
+            api.chat.completions.create(model="m", messages=HELLO, extra_body=fields)
+        assert caught.value.param == param
+
+
 VALUES = [None, True, 0, -1, 1, 2, 1e-300, 1e308, 2**64, -(2**63), "", "a", "\0", "json_object"]
 VALUES += [
     [],

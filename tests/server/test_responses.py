@@ -15,7 +15,7 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from engine import Delta, SamplingParams, ToolCall, Unavailable, Usage
+from engine import Delta, InvalidRequest, SamplingParams, ToolCall, Unavailable, Usage
 from server.openai.responses.builder import ResponseBuilder
 from server.openai.responses.requests import read_request
 from tests.support.http import client, serve
@@ -274,6 +274,7 @@ REFUSED = [
     ({"prompt": {"id": "pmpt_1"}}, "prompt"),
     ({"moderation": {"model": "x"}}, "moderation"),
     ({"n": 2}, "n"),
+    ({"tools": [{"name": "a", "parameters": {"not": {}}}]}, "tools"),
     ({"max_tokens": 2}, "max_tokens"),
     ({"top_p": 2}, "top_p"),
     ({"include": ["file_search_call.results"]}, "include[0]"),
@@ -305,6 +306,11 @@ def test_what_cannot_be_honoured_is_refused_by_name(server):
         error = json.loads(reply)["error"]
         assert (status, error["param"]) == (400, param), error
     assert post(server, {"input": "Hello", "model": "other"})[0] == 404
+
+
+def test_routed_experts_are_refused_even_where_the_model_has_them():
+    with pytest.raises(InvalidRequest, match="return_routed_experts"):
+        read_request({"input": "Hello", "return_routed_experts": True})
 
 
 def places(value):
@@ -367,7 +373,12 @@ async def test_a_delta_that_spans_several_items_is_shared_out():
             text="And",
             tool_calls=[ToolCall(0, arguments='ty": 1}'), ToolCall(1, "b", "time", "{")],
             finish_reason="length",
-            usage=Usage(1, 9, {"device": 0}, None),
+            usage=Usage(
+                prompt_tokens=1,
+                completion_tokens=9,
+                cached_tokens_by_tier={"device": 0},
+                cache_miss_reason=None,
+            ),
         ),
     )
     output = replay([msgspec.to_builtins(event) async for event in builder.events()])

@@ -7,9 +7,10 @@ import time
 from collections.abc import AsyncGenerator, Iterator
 from typing import cast
 
-from engine import Delta, EngineError
+from engine import Delta, EngineError, InvalidRequest
 from engine.front import Front
 from engine.text.job import Job
+from server.names import adapter_for, with_adapter
 from server.openai.replies import Json, chat_logprob, usage
 from server.openai.responses.outputs import Call, Message, OutputItem, Reasoning
 from server.openai.responses.requests import ResponseRequest
@@ -38,6 +39,21 @@ class ResponseBuilder:
             **{name: getattr(request, name) for name in _REPEATED.split()},
             **dict.fromkeys(("error", "incomplete_details", "usage", "previous_response_id")),
         }
+
+    @classmethod
+    async def prepare(cls, front: Front, model: str, request: ResponseRequest) -> "ResponseBuilder":
+        """Raises InvalidRequest before anything has run."""
+        adapter = adapter_for(front, request.model, model)
+        chat, params = request.chat(), with_adapter(request.params(front.core.longest), adapter)
+        try:
+            job = await front.prepare(chat, params)
+        except InvalidRequest as error:
+            raise request.reworded(error) from None
+        return cls(front, params.adapter or model, request, job)
+
+    @property
+    def jobs(self) -> list[Job]:
+        return [self._job]
 
     async def whole(self) -> Json:
         async for event in self.events():

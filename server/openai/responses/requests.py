@@ -9,6 +9,7 @@ from msgspec import Meta
 from engine import Chat, InvalidRequest, SamplingParams, StructuredOutputs
 from engine.params import TopCount
 from engine.text.chat.values import check_json, invalid
+from server.openai.requests import effort_variables
 from server.openai.responses.inputs import Item, Tagged, to_messages
 from server.wire import convert_body
 
@@ -116,6 +117,7 @@ class ResponseRequest(SamplingParams, frozen=True, kw_only=True):
     max_tokens: None = None
     logprobs: None = None
     prompt_logprobs: None = None
+    return_routed_experts: Literal[False] = False
 
     def chat(self) -> Chat:
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
@@ -123,14 +125,13 @@ class ResponseRequest(SamplingParams, frozen=True, kw_only=True):
             messages.append({"role": "user", "content": self.input})
         else:
             messages += to_messages(self.input)
-        effort = self.reasoning.effort
-        thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        variables = effort_variables(self.reasoning.effort)
         return Chat(
             messages=messages,
             tools=[self.tools[index].for_chat() for index in self._offered()],
             tool_choice=self._choice(),
             parallel_tool_calls=self.parallel_tool_calls,
-            chat_template_kwargs=(thinking if effort else {}) | self.chat_template_kwargs,
+            chat_template_kwargs=variables | self.chat_template_kwargs,
             continue_final_message=self.continue_final_message,
         )
 
@@ -153,7 +154,7 @@ class ResponseRequest(SamplingParams, frozen=True, kw_only=True):
         elif theirs == "prompt" or theirs.startswith("messages"):
             ours = "input"
         elif theirs == "structured_outputs" and not self.structured_outputs:
-            ours = "text.format" if self._structured() else "tools"
+            ours = "text.format"
         if ours == theirs:
             return error
         return InvalidRequest(f"{ours}: {str(error).removeprefix(f'{theirs}: ')}", ours, error.code)
