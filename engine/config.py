@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -11,6 +11,7 @@ from msgspec import Meta
 from engine.errors import EngineError, InvalidRequest
 from engine.validation import checked
 
+T = TypeVar("T")
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Size = str | Annotated[int, Meta(ge=0)]
 
@@ -19,8 +20,9 @@ _UNITS |= {f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)}
 _UNITS |= {f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", 1)}
 
 
-def about(group: str, description: str) -> Meta:
-    return Meta(title=group, description=description)
+def about(group: str, description: str, value: str | None = None) -> Meta:
+    """A flag's heading and line in `--help`, and the word that stands for its value there."""
+    return Meta(title=group, description=description, extra={"metavar": value} if value else {})
 
 
 class EplbConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -33,13 +35,16 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     model: str
 
     tokenizer: Annotated[
-        str | None, about("model", "hub id or folder of the tokenizer (default: the model's)")
+        str | None,
+        about("model", "hub id or folder of the tokenizer (default: the model's)", "NAME"),
     ] = None
     chat_template: Annotated[
-        str | None, about("model", "a Jinja chat template or its file (default: the tokenizer's)")
+        str | None,
+        about("model", "a Jinja chat template or its file (default: the tokenizer's)", "TEMPLATE"),
     ] = None
     tool_call_parser: Annotated[
-        str | None, about("model", "the format of tool calls (default: from the chat template)")
+        str | None,
+        about("model", "the format of tool calls (default: from the chat template)", "NAME"),
     ] = None
     trust_remote_code: Annotated[
         bool, about("model", "let the tokenizer and the model run code from its folder")
@@ -63,33 +68,31 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         about("model", "whose model code runs; auto is native where there is any"),
     ] = "auto"
 
-    language_model_only: Annotated[
-        bool, about("images", "do not load the vision tower, and refuse images")
-    ] = False
-    allowed_media_domains: Annotated[
-        list[str], about("images", "hosts that images may be fetched from (default: none)")
-    ] = msgspec.field(default_factory=list)
-    image_cache: Annotated[Size, about("images", "size of the cache of image embeddings")] = (
-        "256MiB"
-    )
-
-    lora_modules: Annotated[
-        list[str], about("adapters", "PEFT adapters to serve, each as NAME=PATH")
-    ] = msgspec.field(default_factory=list)
-    max_loras: Annotated[
-        int, about("adapters", "most LoRA adapters on the device at once"), Meta(ge=1, le=256)
-    ] = 8
+    page_size: Annotated[Literal[16, 32, 64, 128, 256], about("cache", "tokens in a page")] = 16
+    device_cache_tokens: Annotated[
+        Count | None, about("cache", "tokens that the device holds (default: from free memory)")
+    ] = None
+    host_cache: Annotated[
+        Size | None,
+        about("cache", "size of the host tier, or 0 (default: from free memory)", "SIZE"),
+    ] = None
+    disk_cache: Annotated[
+        Size, about("cache", "size of the disk tier, such as 512MiB, or 0", "SIZE")
+    ] = "10GiB"
+    disk_cache_dir: Annotated[
+        str | None,
+        about("cache", "folder of the disk tier (default: ~/.cache/kvtier/pages)", "DIR"),
+    ] = None
 
     quantization: Annotated[
-        str | None, about("speed", "int8, int4, fp8, fp8-block, or a file that mixes them")
+        str | None, about("speed", "int8, int4, fp8, fp8-block, or a file that mixes them", "TYPE")
     ] = None
     kv_cache_dtype: Annotated[
         Literal["auto", "int8", "int4", "fp8"], about("speed", "type of keys and values in pages")
     ] = "auto"
     speculate: Annotated[
         str,
-        about("speed", "what drafts tokens: auto, off, ngram, mtp, or a small model"),
-        Meta(min_length=1),
+        about("speed", "what drafts tokens: auto, off, ngram, mtp, or a small model", "DRAFTER"),
     ] = "auto"
     disable_cascade_attn: Annotated[
         bool, about("speed", "read a shared prefix once for each request, not once for all")
@@ -104,7 +107,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     ] = "auto"
     enforce_eager: Annotated[bool, about("device", "do not capture decode steps as graphs")] = False
     gpu_memory_utilization: Annotated[
-        float, about("device", "share of the GPU's memory to use"), Meta(gt=0, le=1)
+        float, about("device", "share of the GPU's memory to use", "SHARE"), Meta(gt=0, le=1)
     ] = 0.9
 
     max_num_seqs: Annotated[
@@ -118,20 +121,27 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         Count, about("batching", "most prompt tokens that wait for their first output")
     ] = 1 << 23
     step_timeout: Annotated[
-        float, about("batching", "seconds without a step before the core is restarted"), Meta(gt=0)
+        float,
+        about("batching", "seconds without a step before the core is restarted", "SECONDS"),
+        Meta(gt=0),
     ] = 120.0
 
-    page_size: Annotated[Literal[16, 32, 64, 128, 256], about("cache", "tokens in a page")] = 16
-    device_cache_tokens: Annotated[
-        Count | None, about("cache", "tokens that the device holds (default: from free memory)")
-    ] = None
-    host_cache: Annotated[
-        Size | None, about("cache", "size of the host tier, or 0 (default: from free memory)")
-    ] = None
-    disk_cache: Annotated[Size, about("cache", "size of the disk tier, or 0")] = "10GiB"
-    disk_cache_dir: Annotated[
-        str | None, about("cache", "folder of the disk tier (default: ~/.cache/kvtier/pages)")
-    ] = None
+    language_model_only: Annotated[
+        bool, about("images", "do not load the vision tower, and refuse images")
+    ] = False
+    allowed_media_domains: Annotated[
+        list[str], about("images", "hosts that images may be fetched from (default: none)", "HOST")
+    ] = msgspec.field(default_factory=list)
+    image_cache: Annotated[
+        Size, about("images", "size of the cache of image embeddings", "SIZE")
+    ] = "256MiB"
+
+    lora_modules: Annotated[list[str], about("adapters", "PEFT adapters to serve", "NAME=PATH")] = (
+        msgspec.field(default_factory=list)
+    )
+    max_loras: Annotated[
+        int, about("adapters", "most LoRA adapters on the device at once"), Meta(ge=1, le=256)
+    ] = 8
 
     tp: Annotated[int, about("parallel", "devices that share each layer"), Meta(ge=1, le=256)] = 1
     pp: Annotated[
@@ -141,17 +151,19 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         bool, about("parallel", "give each of the tp devices whole experts, not a part of all")
     ] = False
     expert_placement: Annotated[
-        str | None, about("parallel", "a JSON file of the experts that each device has copies of")
+        str | None,
+        about("parallel", "a JSON file of the experts that each device has copies of", "FILE"),
     ] = None
     enable_eplb: Annotated[
         bool, about("parallel", "copy busy experts to other devices while serving")
     ] = False
     eplb_config: Annotated[
-        dict[str, Any] | None, about("parallel", "JSON of num_redundant_experts and step_interval")
+        dict[str, Any] | None,
+        about("parallel", "tunes that, by num_redundant_experts and step_interval"),
     ] = None
 
     dp: Annotated[
-        int, about("replicas", "copies of the model, each on its own GPUs"), Meta(ge=1, le=1024)
+        int, about("replicas", "copies of the model, each on its own devices"), Meta(ge=1, le=1024)
     ] = 1
     prefill_replicas: Annotated[
         int, about("replicas", "how many of them only compute prompts, for the others"), Meta(ge=0)
@@ -167,7 +179,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         Literal["mp", "ray"], about("replicas", "run on this machine, or on a running Ray cluster")
     ] = "mp"
     replica_group: Annotated[
-        str | None, about("replicas", "on Ray, servers that give one name share their replicas")
+        str | None,
+        about("replicas", "on Ray, servers that give one name share their replicas", "NAME"),
     ] = None
     replica_cpus: Annotated[
         Count | None, about("replicas", "on Ray, the CPUs to reserve for each device (default: 1)")
@@ -208,11 +221,9 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
 def make_config(**settings: Any) -> EngineConfig:
     """A config with every setting checked. Paths may be given as `Path`s."""
     plain = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items()}
-    try:
-        config = checked(plain, EngineConfig)
-        _check_parallel(config)
-    except InvalidRequest as error:
-        raise EngineError(f"bad setting: {error}") from None
+    config = checked_settings(plain, EngineConfig)
+    _check_parallel(config)
+    _check_replicas(config)
     return msgspec.structs.replace(
         config,
         host_cache=config.host_bytes,
@@ -221,19 +232,38 @@ def make_config(**settings: Any) -> EngineConfig:
     )
 
 
+def checked_settings(settings: dict[str, Any], kind: type[T], within: str = "") -> T:
+    for name, value in settings.items():
+        # A shell gives this for a variable that is not set. The model is judged by its files.
+        if isinstance(value, str) and not value and name != "model":
+            raise EngineError(f"bad setting: {within}{name}: it is empty")
+    try:
+        return checked(settings, kind)
+    except InvalidRequest as error:
+        raise EngineError(f"bad setting: {within}{error}") from None
+
+
 def _check_parallel(config: EngineConfig) -> None:
-    checked(config.eplb_config or {}, EplbConfig)
+    checked_settings(config.eplb_config or {}, EplbConfig, "eplb_config: ")
     for setting, needed in (
         ("eplb_config", "enable_eplb"),
         ("enable_eplb", "enable_expert_parallel"),
         ("expert_placement", "enable_expert_parallel"),
     ):
         if getattr(config, setting) and not getattr(config, needed):
-            raise InvalidRequest(f"{setting} needs {needed}")
+            raise EngineError(f"bad setting: {setting} needs {needed}")
     if config.enable_expert_parallel and config.tp == 1:
-        raise InvalidRequest("enable_expert_parallel needs a tp of 2 or more")
-    if config.prefill_replicas and config.replicated and not config.has_peers:
-        raise InvalidRequest("on Ray, prefill_replicas needs a tp and a pp of 1")
+        raise EngineError("bad setting: enable_expert_parallel needs a tp of 2 or more")
+
+
+def _check_replicas(config: EngineConfig) -> None:
+    if config.prefill_replicas >= config.dp:
+        raise EngineError("bad setting: prefill_replicas must be less than dp, which counts them")
+    for name in ("replica_group", "replica_cpus"):
+        if getattr(config, name) is not None and config.distributed_executor_backend != "ray":
+            raise EngineError(f"bad setting: {name} needs distributed_executor_backend ray")
+    if config.prefill_replicas and not config.has_peers:
+        raise EngineError("bad setting: on Ray, prefill_replicas needs a tp and a pp of 1")
 
 
 def disk_cache_folder(setting: str | None) -> Path:

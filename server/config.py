@@ -1,14 +1,21 @@
 """The server's own settings. Internal."""
 
-from typing import Annotated
+import os
+import re
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
 
-from engine.config import about
+from engine.config import about, checked_settings
 
-Key = Annotated[str, Meta(min_length=1)]
 Url = Annotated[str, Meta(pattern=r"^https?://[^/\s]")]
+
+VARIABLES = {"api_key": "KVTIER_API_KEY", "admin_key": "KVTIER_ADMIN_KEY"}
+"""The settings that the environment can give."""
+
+# As a browser sends it. One with a path, even `/`, or with a capital, would never match.
+_ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/?#*\sA-Z]+")
 
 
 class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -17,28 +24,42 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         int, about("server", "port to listen on; 0 picks one"), Meta(ge=0, le=65535)
     ] = 8000
     served_model_name: Annotated[
-        str | None, about("server", "the model's name in requests (default: MODEL)")
+        str | None, about("server", "the model's name in requests (default: MODEL)", "NAME")
     ] = None
     api_key: Annotated[
-        Key | None,
-        about("server", "bearer token for all but /health and /ui (default: $KVTIER_API_KEY)"),
+        str | None,
+        about(
+            "server", "bearer token for all but /health and /ui (default: $KVTIER_API_KEY)", "KEY"
+        ),
     ] = None
     admin_key: Annotated[
-        Key | None,
-        about("server", "turns on /admin, as its bearer token (default: $KVTIER_ADMIN_KEY)"),
+        str | None,
+        about("server", "turns on /admin, as its bearer token (default: $KVTIER_ADMIN_KEY)", "KEY"),
     ] = None
     allowed_origins: Annotated[
-        list[str], about("server", "origins whose pages may call the server, or * (default: none)")
+        list[str],
+        about("server", "origins whose pages may call the server, or * (default: none)", "ORIGIN"),
     ] = msgspec.field(default_factory=list)
 
     prometheus_gateway: Annotated[
-        Url | None, about("metrics", "URL of a Prometheus gateway to push to")
+        Url | None, about("metrics", "a Prometheus gateway to push to", "URL")
     ] = None
-    statsd: Annotated[str | None, about("metrics", "HOST:PORT of a StatsD to push to")] = None
-    push_interval: Annotated[float, about("metrics", "seconds between pushes"), Meta(ge=0.1)] = 10.0
+    statsd: Annotated[str | None, about("metrics", "a StatsD to push to", "HOST:PORT")] = None
+    push_interval: Annotated[
+        float, about("metrics", "seconds between pushes", "SECONDS"), Meta(ge=0.1)
+    ] = 10.0
 
     def __post_init__(self) -> None:
+        for origin in self.allowed_origins:
+            if not _ORIGIN.fullmatch(origin):
+                problem = f"{origin!r} is not * or an origin such as https://app.example:8443"
+                raise ValueError(f"allowed_origins: {problem}")
         if self.statsd is not None:
             host, _, port = self.statsd.rpartition(":")
             if not (host and port.isdecimal() and 0 < int(port) < 65536):
                 raise ValueError(f"statsd: {self.statsd!r} is not HOST:PORT")
+
+
+def make_server_config(**settings: Any) -> ServerConfig:
+    inherited = {name: os.environ.get(variable) or None for name, variable in VARIABLES.items()}
+    return checked_settings(inherited | settings, ServerConfig)

@@ -11,7 +11,9 @@ from server.cli.flags import Parser
 
 def make_parser() -> Parser:
     parser = Parser(
-        prog="kvtier", description="An LLM server that never computes the same prompt twice."
+        prog="kvtier",
+        description="An LLM server that never computes the same prompt twice.",
+        epilog="`kvtier COMMAND --help` lists a command's flags.",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, command in (("serve", serve), ("chat", chat), ("batch", batch), ("cache", cache)):

@@ -17,9 +17,11 @@ from server.batch.lines import read_lines
 from server.batch.output import Output, open_output
 from server.batch.runner import Runner
 from server.cli.flags import add_engine_arguments, engine_config
+from server.names import check_served_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL IN -o OUT [flags]"
     group = parser.add_argument_group("batch")
     group.add_argument(
         "-o",
@@ -29,7 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="OUT",
         help="the file of results; if it holds some already, the run goes on from there",
     )
-    group.add_argument("--served-model-name", help="the model's name in requests (default: MODEL)")
+    group.add_argument(
+        "--served-model-name", metavar="NAME", help="the model's name in requests (default: MODEL)"
+    )
     add_engine_arguments(parser)
     parser.add_argument("input", type=Path, metavar="IN", help="a JSONL file of requests")
 
@@ -63,6 +67,7 @@ def _run(config: EngineConfig, model: str, source: Path, target: Path) -> None:
 
 async def _answer(config: EngineConfig, model: str, backlog: Backlog, output: Output) -> None:
     async with open_front(config) as front:
+        check_served_name(front, model)
         runner = Runner(front, model, output)
         left = backlog.total - backlog.answered
         await runner.sort(tqdm(backlog.unanswered(), "sorting", left, unit="line"), backlog)

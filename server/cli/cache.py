@@ -7,21 +7,31 @@ import sys
 from engine.config import disk_cache_folder, format_size
 from engine.errors import EngineError
 
+_ACTIONS = {
+    "stats": "Count the pages and their bytes.",
+    "verify": "Read every page, drop the damaged, and exit with 1 if there were any.",
+    "clear": "Remove every page, of every model.",
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "action",
-        choices=["stats", "verify", "clear"],
-        help="verify reads every page, drops the damaged ones, and exits with 1 if there were any",
-    )
-    parser.add_argument("folder", nargs="?", help="the cache's folder (default: the server's)")
-    parser.add_argument("--disk-cache-dir", metavar="FOLDER", help="the same, as `serve` spells it")
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+    for name, text in _ACTIONS.items():
+        action = actions.add_parser(name, help=text, description=text)
+        action.usage = "%(prog)s [DIR] [--json]"
+        place = action.add_mutually_exclusive_group()
+        place.add_argument(
+            "folder", nargs="?", metavar="DIR", help="the cache (default: ~/.cache/kvtier/pages)"
+        )
+        place.add_argument("--disk-cache-dir", metavar="DIR", help="the same, as `serve` spells it")
+        action.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def run(arguments: argparse.Namespace) -> None:
     from tiers import maintenance
 
+    if "" in (arguments.folder, arguments.disk_cache_dir):  # it must not clear the default one
+        raise EngineError("the folder's name is empty")
     folder = disk_cache_folder(arguments.folder or arguments.disk_cache_dir)
     try:
         report = getattr(maintenance, arguments.action)(folder)

@@ -8,24 +8,27 @@ import sys
 import uvloop
 
 from engine import Engine, InvalidRequest, SamplingParams
-from engine.config import EngineConfig
+from engine.config import EngineConfig, checked_settings
 from server.cli.flags import add_engine_arguments, settings_for
-
-_SAMPLING = {"temperature": float, "top_p": float, "max_tokens": int, "seed": int}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL [flags]"
     group = parser.add_argument_group("chat")
-    group.add_argument("--system", help="the system prompt")
-    for name, kind in _SAMPLING.items():
-        flag = "--" + name.replace("_", "-")
-        group.add_argument(flag, type=kind, default=argparse.SUPPRESS, help="as in a request")
+    group.add_argument("--system", metavar="TEXT", help="the system prompt")
+    for flag, kind, value, text in (
+        ("--temperature", float, "X", "0 is greedy (default: the model's)"),
+        ("--top-p", float, "X", "share of probability to sample from (default: the model's)"),
+        ("--max-tokens", int, "N", "most tokens in a reply (default: as many as fit)"),
+        ("--seed", int, "N", "makes sampled replies repeat"),
+    ):
+        group.add_argument(flag, type=kind, metavar=value, default=argparse.SUPPRESS, help=text)
     add_engine_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     engine = Engine(**settings_for(EngineConfig, arguments))
-    params = SamplingParams(**settings_for(SamplingParams, arguments))
+    params = checked_settings(settings_for(SamplingParams, arguments), SamplingParams)
     history = [{"role": "system", "content": arguments.system}] if arguments.system else []
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (importing it gives `input` line editing)
@@ -56,6 +59,7 @@ async def _take_turn(
     question, answer = {"role": "user", "content": line}, ""
     try:
         async for delta in engine.stream([*history, question], params):
+            print(delta.reasoning, end="", file=sys.stderr, flush=True)
             print(delta.text, end="", flush=True)
             answer += delta.text
     except InvalidRequest as error:

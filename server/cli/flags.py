@@ -42,9 +42,9 @@ def add_flags(parser: argparse.ArgumentParser, config: type[msgspec.Struct]) -> 
         if heading not in groups:
             groups[heading] = parser.add_argument_group(heading)
         if field.default and field.default is not msgspec.NODEFAULT:
-            text += f" (default: {field.default})"
-        flag = "--" + field.name.replace("_", "-")
-        options = _options(field.type.type)
+            text += f" (default: {str(field.default).removesuffix('.0')})"
+        flag = _with_dashes(f"--{field.name}")
+        options = _options(field.type.type) | (field.type.extra or {})
         groups[heading].add_argument(flag, help=text, default=argparse.SUPPRESS, **options)
 
 
@@ -59,7 +59,7 @@ def _options(kind: inspect.Type) -> dict[str, Any]:
         case inspect.FloatType():
             return {"type": float, "metavar": "X"}
         case inspect.ListType():
-            return {"nargs": "+"}
+            return {"nargs": "+", "action": "extend"}
         case inspect.DictType():
             return {"type": _json, "metavar": "JSON"}
         case inspect.UnionType(types=(first, *_)):

@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import gc
 import logging
-import os
 import signal
 import socket
 
@@ -14,11 +13,10 @@ from aiohttp import web
 from engine.config import EngineConfig
 from engine.errors import EngineError
 from engine.front import open_front
-from engine.validation import checked
 from server.accepting import BACKLOG, accept_forever
 from server.app import create_app
 from server.cli.flags import add_engine_arguments, add_flags, engine_config, settings_for
-from server.config import ServerConfig
+from server.config import ServerConfig, make_server_config
 from server.metrics.push import pushing_metrics
 
 log = logging.getLogger("kvtier")
@@ -27,15 +25,13 @@ _DRAIN_SECONDS = 10.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL [flags]"
     add_flags(parser, ServerConfig)
     add_engine_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    keys = {
-        name: os.environ.get(f"KVTIER_{name.upper()}") or None for name in ("api_key", "admin_key")
-    }
-    config = checked(keys | settings_for(ServerConfig, arguments), ServerConfig)
+    config = make_server_config(**settings_for(ServerConfig, arguments))
     engine = engine_config(arguments)
     with _bind(config) as listener:  # before the model loads, so that a mistake shows at once
         uvloop.run(_serve(engine, config, listener))

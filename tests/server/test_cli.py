@@ -10,6 +10,9 @@ import openai
 import psutil
 import pytest
 
+from engine import EngineError
+from engine.config import make_config
+from engine.front import _load_text
 from server.cli import make_parser
 from server.cli.flags import engine_config
 from tests.support.core import open_core
@@ -72,6 +75,48 @@ def test_flags_take_dashes_or_underscores():
     assert config.enforce_eager
 
 
+def test_a_list_flag_that_is_given_twice_keeps_both():
+    words = ["serve", "m", "--lora-modules", "a=1", "b=2", "--lora-modules=c=3"]
+    assert engine_config(make_parser().parse_args(words)).lora_modules == ["a=1", "b=2", "c=3"]
+
+
+@pytest.mark.parametrize(
+    ("command", "flag", "value"),
+    [
+        ("serve", "allowed_origins", "https://app.example/"),
+        ("serve", "allowed_origins", "app.example"),
+        ("serve", "allowed_origins", "https://*.example"),
+        ("serve", "port", "70000"),
+        *(("serve", flag, "") for flag in ("host", "api_key", "disk_cache_dir", "replica_group")),
+        ("serve", "eplb_config", '{"window_size": 1}'),
+        ("chat", "temperature", "-1"),
+    ],
+)
+def test_a_bad_setting_is_named_before_the_model_is_looked_for(command, flag, value):
+    arguments = make_parser().parse_args([command, "/no/such/model", f"--{flag}={value}"])
+    with pytest.raises(EngineError, match=f"^bad setting: {flag}: "):
+        arguments.run(arguments)
+
+
+def test_the_cache_command_takes_one_folder(capsys):
+    with pytest.raises(SystemExit):
+        make_parser().parse_args(["cache", "clear", "one", "--disk-cache-dir=other"])
+    assert "not allowed with" in capsys.readouterr().err
+    arguments = make_parser().parse_args(["cache", "stats", ""])
+    with pytest.raises(EngineError, match="name is empty"):
+        arguments.run(arguments)
+
+
+@pytest.mark.parametrize("command", ["", "serve", "chat", "batch", "cache", "cache verify"])
+def test_help_opens_with_one_line_of_usage_and_fits_80_columns(command, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    with pytest.raises(SystemExit):
+        make_parser().parse_args([*command.split(), "--help"])
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0].startswith(f"usage: kvtier {command}") and not lines[1]
+    assert max(map(len, lines)) <= 80
+
+
 def test_chat_reuses_its_history_and_outlives_a_refusal(tiny):
     lines = "Tell me about page tables.\r\n\n" + "x" * 2000 + "\nGo on.\n"
     result = run("chat", tiny, "--disk-cache=0", "--max-tokens=5", input=lines)
@@ -90,6 +135,13 @@ def test_random_weights_need_only_a_config(tiny, tmp_path):
             answer(server, "text")
 
 
+def test_a_chat_template_is_not_dropped_for_lack_of_a_tokenizer(tiny, tmp_path):
+    (tmp_path / "config.json").write_bytes((tiny / "config.json").read_bytes())
+    config = make_config(model=tmp_path, load_format="dummy", chat_template="{{ messages }}")
+    with pytest.raises(EngineError, match="has no tokenizer"):
+        _load_text(config, tmp_path)
+
+
 def test_the_core_ends_when_the_front_is_killed(tiny):
     with serve(tiny) as server:
         front, core = server.processes
@@ -104,7 +156,7 @@ async def test_cache_stats_verify_and_clear(tiny, tmp_path):
     (tmp_path / "notes.txt").write_text("not the cache's")
 
     def report(action):
-        result = run("cache", action, tmp_path, "--json")
+        result = run("cache", action, "--json", tmp_path)
         return result.returncode, json.loads(result.stdout)
 
     assert report("stats")[1]["pages"] == 4
