@@ -18,6 +18,8 @@ _MOST_TOKENS_UNSPLIT = 2048  # more would hold up a decode replica's streams for
 
 @dataclass(slots=True, eq=False)
 class _Seat:
+    """A replica that is up."""
+
     core: Address[m.ToCore]
     load: Load
     prefill: bool
@@ -186,6 +188,7 @@ class Dispatcher:
         return True
 
     def _source(self, request: _Request, missing_pages: int) -> m.Source:
+        """Who is to give a replica the pages that it lacks: a prefill replica, a peer or none."""
         assert request.route
         number, route = request.submit.request, request.route
         missing = missing_pages * self._config.page_size
@@ -200,6 +203,7 @@ class Dispatcher:
         return (request.length - 1) // self._config.page_size
 
     def _is_for_prefill(self, request: _Request, held: int, missing: int) -> bool:
+        """A new request that lacks half of its prompt, or a long part of it."""
         if not (self._prefillers and request.fresh and request.submit.recipe.cache_store):
             return False
         return not (request.parent or request.job) and (
@@ -217,7 +221,8 @@ class Dispatcher:
         request.job = self._requests[number] = job
         self._place(job, self._prefillers)
         assert job.route and request.route
-        # The router now credits the decode replica with all of the prompt.
+        # The router now credits the decode replica with all of the prompt, which it does not have.
+        # So the job borrows from the request's own lender, or else what that replica does have.
         _, _, lender, lender_held = request.route
         if held >= lender_held or lender == job.replica:
             lender, lender_held = request.replica, held

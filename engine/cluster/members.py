@@ -40,6 +40,7 @@ class Member:
         self.stale = False
         """It has missed a command, so the core that is loading must not serve."""
         self.owes_clear = False
+        """The cache was cleared while it was down."""
         self.lost_weights = False
         """Its core began after a broadcast, which it could not have again."""
         self.drained = asyncio.Event()

@@ -26,11 +26,6 @@ _REJOIN_SECONDS = 5.0
 
 def supervise(config: EngineConfig, owner: Address[Any]) -> "Supervisor | Replicas":
     """One core on this machine is reached directly, with no router in between."""
-    if config.prefill_replicas >= config.dp:
-        raise EngineError("bad setting: prefill_replicas must be less than dp, which counts them")
-    for name in ("replica_group", "replica_cpus"):
-        if getattr(config, name) is not None and config.distributed_executor_backend != "ray":
-            raise EngineError(f"bad setting: {name} needs distributed_executor_backend ray")
     if config.distributed_executor_backend == "ray":
         if importlib.util.find_spec("ray") is None:
             raise EngineError("distributed_executor_backend ray needs the extra kvtier[ray]")

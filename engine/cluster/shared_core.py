@@ -106,6 +106,7 @@ class SharedCore:
         return sum(map(len, self._requests.values()))
 
     def _greet(self) -> None:
+        """Once the core has loaded, answer each front that has sent its Start."""
         while self._starting and self._first and (loaded := self._loaded):
             seat, start = self._starting.popitem()
             if isinstance(loaded, m.Ready) and (misfit := _misfit(start, self._first, loaded)):
@@ -117,6 +118,7 @@ class SharedCore:
 
 
 def _misfit(start: m.Start, first: m.Start, ready: m.Ready) -> str | None:
+    """What the core has that a front did not ask for, if anything."""
     theirs = msgspec.structs.asdict(first.config)
     for name, value in msgspec.structs.asdict(start.config).items():
         if name not in _OF_A_FRONT and value != theirs[name]:

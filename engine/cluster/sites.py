@@ -57,7 +57,7 @@ class ThisMachine:
     def place(self, replica: int) -> m.Replica:
         """The folder is made only now, when a core can remove it should the front be killed."""
         if self._has_peers and not self._sockets:
-            self._sockets = socket_folder()
+            self._sockets = socket_folder(tempfile.gettempdir())
         return m.Replica(replica, self._sockets)
 
     def machine(self, replica: int) -> str:
@@ -74,7 +74,6 @@ class ThisMachine:
             shutil.rmtree(self._sockets, ignore_errors=True)
 
 
-def socket_folder() -> str:
+def socket_folder(parent: str) -> str:
     """Only this user can enter it. A socket's path may have about a hundred bytes."""
-    short = len(tempfile.gettempdir().encode()) < 70
-    return tempfile.mkdtemp(prefix="kvtier-", dir=None if short else "/tmp")
+    return tempfile.mkdtemp(prefix="kvtier-", dir=parent if len(parent.encode()) < 70 else "/tmp")

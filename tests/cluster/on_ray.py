@@ -69,6 +69,7 @@ def two_nodes(model):
     os.chdir(model)  # which is not where Ray was started
     with serve(".", dp=2, **RAY) as server:
         assert [core.cwd() for core in cores_under(os.getpid())] == [str(Path.cwd())] * 2
+        assert len(list(Path.home().glob("ray/session_2*/kvtier-*"))) == 2
         cold, fetched = [Stream(server, prompt(100), LONG).finish() for _ in range(2)]
         assert (fetched.logprobs, fetched.cached) == (cold.logprobs, {"peer": 96})
 
@@ -86,7 +87,6 @@ def two_nodes(model):
         assert [count > LONG + 1 for count in generated(server) if count] == [True]
         assert server.stop() == 0
     until(lambda: not cores_under(os.getpid()), 25)
-    assert not list(Path.home().glob("kvtier-*"))
     return {"prompt": prompt(100), "tokens": cold.tokens, "logprobs": cold.logprobs}
 
 

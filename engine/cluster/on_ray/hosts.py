@@ -43,6 +43,7 @@ async def _take(outbox: Mailbox[Any]) -> Batch:
 
 async def _spawn(module: str, incoming: Any, inbox: Address[Any], cwd: str) -> Child:
     """In the caller's folder if this machine has it, so that a relative path means the same."""
+    os.environ["TQDM_DISABLE"] = "1"  # Ray would print a line for each move of a progress bar
     return await Child.spawn(module, incoming, inbox, cwd if os.access(cwd, os.X_OK) else None)
 
 

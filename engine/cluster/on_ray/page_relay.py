@@ -21,7 +21,9 @@ class PageRelay:
 
     async def open(self) -> None:
         if self.folder is None:
-            self.folder = socket_folder()
+            # Ray may kill this process and its core at once, so what they leave is among its files.
+            context = ray.get_runtime_context()
+            self.folder = socket_folder(f"{context.get_temp_dir()}/{context.get_session_name()}")
             path = socket_path(self.folder, RELAY)
             self._server = await asyncio.start_unix_server(self._borrow, path)
 

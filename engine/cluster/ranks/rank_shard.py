@@ -66,6 +66,7 @@ class RankShard(Shard):
         return self.placed.add(experts, layer) if self.placed else super().experts(experts, layer)
 
     def embed(self, ops: Ops, table: Matrix, words: Part, tokens: Tensor) -> Tensor:
+        """A token is in one rank's part of the table, and the others add zeros to its row."""
         if self._layer.size == 1:
             return ops.embed(table, tokens)
         rows = torch.empty_like(tokens)
