@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -83,6 +84,32 @@ def test_deferred_launches_run_in_order_and_reuse_buffers():
             addresses.add(y.data_ptr())
     assert torch.equal(y, x * 2**30)
     assert len(addresses) == 2
+
+
+def test_other_threads_start_on_deferred_launches_before_the_block_ends():
+    ops, x = CpuOps(CPU, torch.float32, threads=2), torch.ones(1, 16)
+    with ops.deferred():
+        for _ in range(20):
+            ops.scale(x, 2)
+        deadline = time.monotonic() + 30
+        while x[0, 0] == 1:
+            assert time.monotonic() < deadline
+    assert x[0, 0] == 2**20
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_interposed_work_keeps_its_place_and_a_fault_leaves_no_thread_waiting(threads):
+    ops, x, seen = CpuOps(CPU, torch.float32, threads=threads), torch.ones(1, 16), []
+    with pytest.raises(ZeroDivisionError), ops.deferred():
+        for count in (0, 8, 3, 17):
+            for _ in range(count):
+                ops.scale(x, 2)
+            ops.interpose(lambda x: seen.append(x[0, 0].item()), x)
+        for _ in range(9):
+            ops.scale(x, 1)
+        raise ZeroDivisionError
+    assert seen == [1, 2**8, 2**11, 2**28]
+    assert ops._team.others.submit(int).result(30) == 0
 
 
 on_x86 = pytest.mark.skipif(os.uname().machine != "x86_64", reason="builds for other x86 CPUs")

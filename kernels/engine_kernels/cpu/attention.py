@@ -10,8 +10,6 @@ from collections import namedtuple
 from typing import Any
 
 import numpy as np
-from numba import types
-from numba.extending import overload
 
 from engine_kernels.cpu.compiler import Pointer, inline
 from engine_kernels.cpu.folding import (
@@ -29,7 +27,7 @@ from engine_kernels.cpu.folding import (
     set_query,
     strip_at,
 )
-from engine_kernels.cpu.kv_codes import decode_keys, decode_values
+from engine_kernels.cpu.kv_codes import by_page_type, decode_keys, decode_values
 from engine_kernels.cpu.rowwise import LOG2_E
 from engine_kernels.cpu.vectors import LANES, scratch
 
@@ -66,13 +64,13 @@ def _from_slots(pages: Any, slots: Any, first: int, width: int) -> Any:
     )
 
 
-def _in_place(head: Head, pages: Any, slots: Any, count: int, room: Pointer) -> Block:
+def _in_place(_: Pointer, head: Head, pages: Any, slots: Any, count: int, room: Pointer) -> Block:
     values = _from_slots(pages, slots, head.page_size, head.size)
     return Block(_from_slots(pages, slots, 0, 1), values, count, head.page_size, head.size)
 
 
-def _decoded(head: Head, pages: Any, slots: Any, count: int, room: Pointer) -> Block:
-    _, _, page_size, size, width, kind = head
+def _decoded(_: Pointer, head: Head, pages: Any, slots: Any, count: int, room: Pointer) -> Block:
+    page_size, size, width, kind = head[2:]
     rooms, places = (room, room, room, room), (0, LANES, 2 * LANES, 3 * LANES)
     keys, values = _from_slots(rooms, places, 0, size), _from_slots(rooms, places, BLOCK, size)
     for strip in range((count + LANES - 1) // LANES):
@@ -82,13 +80,7 @@ def _decoded(head: Head, pages: Any, slots: Any, count: int, room: Pointer) -> B
     return Block(keys, values, count, LANES, size)
 
 
-def _block(*operands: Any) -> Any:
-    """In a kernel, whichever of those two suits the pages."""
-
-
-@overload(_block, strict=False, jit_options={"forceinline": True, "_nrt": False})
-def _choose_block(head: Any, pages: Any, slots: Any, count: Any, room: Any) -> Any:
-    return _decoded if head[0].dtype == types.uint8 else _in_place
+_block = by_page_type(_in_place, _decoded)
 
 
 @inline
@@ -109,7 +101,7 @@ def _sweep(
     first = first // BLOCK * BLOCK
     pages, slots = _strips(head, table, first, end)
     for start in range(first, end, BLOCK):
-        block = _block(head, pages, slots, min(BLOCK, end - start), room)
+        block = _block(head.kv, head, pages, slots, min(BLOCK, end - start), room)
         pages, slots = _strips(head, table, start + BLOCK, end)
         keys = _from_slots(pages, slots, 0, head.width)
         values = _from_slots(pages, slots, head.page_size, head.width)
@@ -177,6 +169,7 @@ def attention(
     threads: int,
     decodes: int,
     tiles: int,
+    tile_tokens: int,
     kv_heads: int,
     group: int,
     page_size: int,
@@ -189,13 +182,13 @@ def attention(
 ) -> None:
     """`threads` is for sharing out sets of decodes. If it is 0, `common` is not read."""
     sequence, kv_head = divmod(item, kv_heads)
-    tile, most, shared = 0, MAX_ROWS // group, 0
+    tile = shared = 0
     if sequence >= decodes:
         sequence, from_end = divmod(sequence - decodes, tiles)
         # Later tokens cost more. Taking them first lets the threads finish together.
         sequence, tile = sequence + decodes, tiles - 1 - from_end
-    first_token = query_starts[sequence] + tile * most
-    tokens = min(most, query_starts[sequence + 1] - first_token)
+    first_token = query_starts[sequence] + tile * tile_tokens
+    tokens = min(tile_tokens, query_starts[sequence + 1] - first_token)
     if threads and sequence < decodes:
         leader, stop = _set_around(sequence, decodes, common)
         prefix = common[stop - 1] * page_size // BLOCK * BLOCK

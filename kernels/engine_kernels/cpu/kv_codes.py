@@ -6,8 +6,12 @@ and i + 8 of a run of 16.
 """
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+from numba import types
+from numba.extending import overload
 
 from engine_kernels.cpu.compiler import Pointer, inline
 from engine_kernels.cpu.lanes import (
@@ -20,8 +24,6 @@ from engine_kernels.cpu.lanes import (
     load_nibbles,
     to_half,
 )
-from engine_kernels.cpu.rope_store import rotate
-from engine_kernels.cpu.rowwise import rows_of
 from engine_kernels.cpu.vectors import LANES, fma, largest, load, maximum, scratch, splat, store
 from engine_kernels.ops import KV_TRAILER
 from engine_kernels.reference.kv import SMALLEST_SCALE, TOP_CODE
@@ -33,40 +35,37 @@ _TOPS = tuple(float(TOP_CODE[name]) for name in KINDS)
 _PAIRED = LANES // 2
 
 
-def rope_and_store(
-    item: int,
-    rows: int,
-    qkv: Pointer,
-    qkv_stride: int,
-    rope: Pointer,
-    positions: Pointer,
-    slots: Pointer,
-    kv: Pointer,
-    page_stride: int,
-    heads: int,
-    kv_heads: int,
-    page_size: int,
-    head_size: int,
-    turned: int,
-    width: int,
-    kind: int,
-) -> None:
-    for row in rows_of(item, rows):
-        source = qkv + row * qkv_stride
-        for head in range(heads + kv_heads):
-            rotate(source + head * head_size, rope + positions[row] * turned, turned)
-            _spread(source + head * head_size, head_size)
-        if slots[row] < 0:
-            continue
-        page, slot = divmod(slots[row], page_size)
-        for index in range(2 * kv_heads):
-            is_value, head = divmod(index, kv_heads)
-            codes = kv + page * page_stride + (2 * head + is_value) * page_size * width
-            scale = as_halves(codes + page_size * (width - KV_TRAILER)) + slot
-            first, stride = (slot * (width - KV_TRAILER), 1) if is_value else (slot, page_size)
-            x = source + (heads + index) * head_size
-            _to_steps(x, head_size, kind, scale, scale + page_size)
-            _write_codes(x, head_size, kind, codes + first, stride)
+def by_page_type(plain: Callable[..., Any], coded: Callable[..., Any]) -> Callable[..., Any]:
+    """In a kernel, whichever of two functions suits the pages that their first operand points to.
+
+    It is chosen as the kernel is compiled, so plain pages pay nothing for coded ones.
+    """
+
+    def either(*operands: Any) -> Any: ...
+
+    @overload(either, strict=False, jit_options={"forceinline": True, "_nrt": False})
+    def _(*operands: Any) -> Any:
+        chosen = inline(coded if operands[0].dtype == types.uint8 else plain)
+        return lambda *operands: chosen(*operands)
+
+    return either
+
+
+def encode_heads(page: Pointer, slot: int, token: Pointer, shape: Any) -> None:
+    """Write a token's keys and values. Its queries are spread as its keys are."""
+    heads, kv_heads, page_size, head_size, width, kind = shape
+    for head in range(heads + kv_heads):
+        _spread(token + head * head_size, head_size)
+    if slot < 0:
+        return
+    for index in range(2 * kv_heads):
+        is_value, head = divmod(index, kv_heads)
+        codes = page + (2 * head + is_value) * page_size * width
+        scale = as_halves(codes + page_size * (width - KV_TRAILER)) + slot
+        first, stride = (slot * (width - KV_TRAILER), 1) if is_value else (slot, page_size)
+        x = token + (heads + index) * head_size
+        _to_steps(x, head_size, kind, scale, scale + page_size)
+        _write_codes(x, head_size, kind, codes + first, stride)
 
 
 @inline

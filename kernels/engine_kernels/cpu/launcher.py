@@ -11,7 +11,7 @@ from torch import Tensor
 
 from engine_kernels.cpu.memory import ActivationPool, Slabs
 from engine_kernels.cpu.rowwise import ROWS_PER_ITEM
-from engine_kernels.cpu.team import Operand, Team, encode
+from engine_kernels.cpu.team import Job, Operand, Team, encode
 from engine_kernels.ops import Ops
 from engine_kernels.weights import Format
 
@@ -35,6 +35,7 @@ class Launcher(Ops):
         self._weights = Slabs()
         self._empty = ActivationPool().empty
         self._recording: list[Launches] | None = None
+        self._job: Job | None = None
 
     @contextmanager
     def record(self) -> Iterator[list[Launches]]:
@@ -47,9 +48,11 @@ class Launcher(Ops):
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        with self.record() as launches:
+        self._job = Job(self._team)
+        try:
             yield
-        self.run(*merged(launches))
+        finally:
+            self._finish_job()
 
     def interpose(self, work: Callable[..., object], *operands: Tensor) -> None:
         self.run(partial(work, *map(_borrowed, operands)))
@@ -60,9 +63,18 @@ class Launcher(Ops):
             return
         for part in launches:
             if isinstance(part, bytes):
-                self._team.run(part)
-            else:
-                part()
+                (self._job.add if self._job else self._team.run)(part)
+                continue
+            deferring = self._finish_job()
+            part()
+            self._job = Job(self._team) if deferring else None
+
+    def _finish_job(self) -> bool:
+        """Returns whether there was one."""
+        job, self._job = self._job, None
+        if job:
+            job.finish()
+        return job is not None
 
     def _launch(self, kernel: Callable[..., None], items: int, *operands: Operand) -> None:
         self.run(encode(kernel, items, operands))

@@ -1,5 +1,7 @@
 """Launching the kernels that write and read pages."""
 
+from math import gcd
+
 from torch import Tensor
 
 from engine_kernels.cpu import attention, kv_codes, rope_store
@@ -15,12 +17,10 @@ class Paged(Launcher):
         heads = qkv.shape[1] // head_size - 2 * kv_heads
         where = batch.positions, batch.slots, kv, kv.stride(0)
         shape = heads, kv_heads, page_size, head_size, rope.shape[1]
-        operands = qkv, qkv.stride(0), rope, *where, *shape
-        if self.kv_format:
-            kind = kv_codes.KINDS[self.kv_format]
-            self._for_rows(kv_codes.rope_and_store, qkv, *operands, kv.shape[4], kind)
-        else:
-            self._for_rows(rope_store.rope_and_store, qkv, *operands)
+        coding = self._coding(kv)
+        self._for_rows(
+            rope_store.rope_and_store, qkv, qkv, qkv.stride(0), rope, *where, *shape, *coding
+        )
         return qkv[:, : heads * head_size]
 
     def attention(
@@ -37,7 +37,8 @@ class Paged(Launcher):
         if group > attention.MAX_ROWS or head_size > attention.MAX_HEAD_SIZE:
             raise ValueError(f"no CPU kernel for {group} heads of size {head_size} to a KV head")
         out = self._empty(*queries.shape)
-        tiles = ceil_div(batch.longest_query, attention.MAX_ROWS // group)
+        tile_tokens = self._tile_tokens(batch.longest_query, kv_heads, group)
+        tiles = ceil_div(batch.longest_query, tile_tokens)
         items = kv_heads * (batch.decodes + (batch.lengths.shape[0] - batch.decodes) * tiles)
         sharing = (batch.lengths, 0) if batch.common is None else (batch.common, self._team.threads)
         self._launch(
@@ -45,9 +46,8 @@ class Paged(Launcher):
             items,
             *(queries, queries.stride(0), kv, kv.stride(0)),
             *(batch.query_starts, batch.lengths, batch.page_starts, batch.pages, out),
-            *(*sharing, batch.decodes, tiles, kv_heads, group, page_size, head_size),
-            *(kv.shape[4], kv_codes.KINDS[self.kv_format] if self.kv_format else 0),
-            *(window, float(scale), float(softcap)),
+            *(*sharing, batch.decodes, tiles, tile_tokens, kv_heads, group, page_size, head_size),
+            *(*self._coding(kv), window, float(scale), float(softcap)),
         )
         return out
 
@@ -84,3 +84,13 @@ class Paged(Launcher):
             *(heads, page_size, size - key_size, key_size, float(scale)),
         )
         return out
+
+    def _coding(self, kv: Tensor) -> tuple[int, int]:
+        """The elements that a key or a value takes, and the kind of code if they are bytes."""
+        return kv.shape[4], kv_codes.KINDS[self.kv_format] if self.kv_format else 0
+
+    def _tile_tokens(self, tokens: int, kv_heads: int, group: int) -> int:
+        """As many as fit in an item, unless that would share a short chunk out unevenly."""
+        threads, fewest = self._team.threads, ceil_div(TALL, group)
+        cuts = min(threads // gcd(threads, kv_heads), ceil_div(4 * threads, kv_heads))
+        return min(attention.MAX_ROWS // group, ceil_div(tokens, cuts * fewest) * fewest)

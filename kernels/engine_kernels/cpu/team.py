@@ -9,6 +9,7 @@ import ctypes
 import functools
 import platform
 import struct
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -20,27 +21,37 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from engine_kernels.cpu.compiler import Pointer, compile_function, compile_kernel
+from engine_kernels.cpu.compiler import Pointer, compile_function, compile_kernel, inline
 from engine_kernels.cpu.vectors import F32, I32, I64, Typed
 
 Operand = Tensor | int | float
 
-_INTEGERS, _FLOATS = 20, 2
-_LAUNCH = struct.Struct(f"qq{_INTEGERS}q{_FLOATS}f")
-_WORDS = _LAUNCH.size // 8
+_NUMBERS = {int, float}
+_INTEGERS, _FLOATS = 21, 2
+_WORDS = 2 + _INTEGERS + _FLOATS // 2
+_LINK = bytes(8 * _WORDS)
+"""A row with no function. Its second word will give the address of the rows that follow it."""
+_END = 1  # in place of such an address
+
 _TAKEN, _DONE = 0, 16  # the two counters lie in different cache lines
 _SPINS_BEFORE_YIELD = 2000
+_HANDED_OVER_AT_ONCE = 8
+_WAKING_SECONDS = 0.0005
 
 
-def encode(kernel: Callable[..., None], items: int, operands: tuple[Operand, ...]) -> bytes:
-    """The launch that calls `kernel(item, *operands)` for each item."""
-    kinds: tuple[Any, ...] = tuple(o.dtype if isinstance(o, Tensor) else type(o) for o in operands)
-    integers = [o.data_ptr() if isinstance(o, Tensor) else o for o in operands]
-    floats = [o for o in integers if type(o) is float]
-    integers = [o for o in integers if type(o) is not float]
-    integers += [0] * (_INTEGERS - len(integers))
-    floats += [0.0] * (_FLOATS - len(floats))
-    return _LAUNCH.pack(compile_kernel(kernel, kinds).address, items, *integers, *floats)
+def encode(kernel: Callable[..., None], items: int, operands: tuple[Any, ...]) -> bytes:
+    """The launch that calls `kernel(item, *operands)` for each item. Floats come last."""
+    kinds = tuple([kind if (kind := type(o)) in _NUMBERS else o.dtype for o in operands])
+    values = [o if type(o) in _NUMBERS else o.data_ptr() for o in operands]
+    return _encoder(kernel, kinds)(items, *values)
+
+
+@functools.cache
+def _encoder(kernel: Callable[..., None], kinds: tuple[object, ...]) -> Callable[..., bytes]:
+    floats = kinds.count(float)
+    integers = len(kinds) - floats
+    row = f"qq {integers}q {8 * (_INTEGERS - integers)}x {floats}f {4 * (_FLOATS - floats)}x"
+    return functools.partial(struct.Struct(row).pack, compile_kernel(kernel, kinds).address)
 
 
 class Team:
@@ -48,47 +59,104 @@ class Team:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._others = ThreadPoolExecutor(max(threads - 1, 1), "kvtier-kernels")
+        self.others = ThreadPoolExecutor(max(threads - 1, 1), "kvtier-kernels")
 
     def run(self, launches: bytes) -> None:
-        # Each thread keeps both buffers alive, so one that starts late finds nothing left to do.
-        job = _worker(), launches, len(launches) // _LAUNCH.size, np.zeros(2 * _DONE, np.int64)
-        for _ in range(self.threads - 1):
-            self._others.submit(_join, *job)
-        _join(*job)
+        job = Job(self)
+        job.add(launches)
+        job.finish()
 
 
-def _join(worker: Any, launches: bytes, count: int, counters: np.ndarray) -> None:
-    worker(launches, count, counters.ctypes.data)
+class Job:
+    """Launches that the other threads start on while the caller is still writing later ones.
+
+    Each thread keeps the job alive, so one that starts late finds nothing left to do.
+    """
+
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self._counters = np.zeros(2 * _DONE, np.int64)
+        self._parts: list[np.ndarray] = []
+        self._latest: list[bytes] = []
+
+    def add(self, launches: bytes) -> None:
+        self._latest.append(launches)
+        if len(self._latest) == _HANDED_OVER_AT_ONCE:
+            # A thread needs the GIL to start, and would not get it while the caller writes on.
+            for started in self._hand_over():
+                started.acquire(timeout=_WAKING_SECONDS)
+
+    def finish(self) -> None:
+        """Join in, until all launches are done."""
+        self._hand_over()
+        self._link_to(_END)
+        self._join()
+
+    def _hand_over(self) -> "list[threading.Lock]":
+        """The first time, this wakes the others, and gives a lock that each opens as it starts."""
+        part = np.frombuffer(bytearray().join([*self._latest, _LINK]), np.int64)
+        self._latest.clear()
+        if self._parts:
+            self._link_to(part.ctypes.data)
+        self._parts.append(part)
+        locks = [threading.Lock() for _ in range(self._team.threads - 1) if len(self._parts) == 1]
+        for lock in locks:
+            lock.acquire()
+            self._team.others.submit(self._join, lock.release)
+        return locks
+
+    def _link_to(self, address: int) -> None:
+        _native(_publish, ctypes.PYFUNCTYPE)(self._parts[-1][1 - _WORDS :].ctypes.data, address)
+
+    def _join(self, starting: Callable[[], None] = lambda: None) -> None:
+        work = _native(_work, ctypes.CFUNCTYPE)
+        addresses = self._parts[0].ctypes.data, self._counters.ctypes.data
+        starting()
+        work(*addresses)
 
 
 @functools.cache
-def _worker() -> Any:
-    words = types.CPointer(types.int64)
-    compiled = compile_function(_work, types.void(words, types.int64, words))
-    prototype = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p)
-    worker: Any = prototype(compiled.address)  # ctypes releases the GIL for the call
-    worker.owner = compiled
-    return worker
+def _native(function: Callable[[int, int], None], convention: Any) -> Any:
+    """A CFUNCTYPE releases the GIL for the call, and a PYFUNCTYPE keeps it."""
+    compiled = compile_function(function, types.void(types.int64, types.int64))
+    call: Any = convention(None, ctypes.c_int64, ctypes.c_int64)(compiled.address)
+    call.owner = compiled
+    return call
 
 
-def _work(launches: Pointer, count: int, counters: Pointer) -> None:
-    first = 0
-    item = _increment(counters + _TAKEN)
-    for index in range(count):
-        launch = launches + index * _WORDS
+def _publish(address: int, value: int) -> None:
+    """Set a word that was zero. Whoever observes that also sees all that was written before."""
+    _add(_words_at(address), value)
+
+
+def _work(first_launch: int, first_counter: int) -> None:
+    launch, counters = _words_at(first_launch), _words_at(first_counter)
+    first, item = 0, _add(counters + _TAKEN, 1)
+    while True:
+        if not launch[0]:
+            _wait_for(launch + 1, _END)
+            if launch[1] == _END:
+                return
+            launch = _words_at(launch[1])
+            continue
         while item < first + launch[1]:
             _call(launch, item - first)
-            _increment(counters + _DONE)
-            item = _increment(counters + _TAKEN)
+            _add(counters + _DONE, 1)
+            item = _add(counters + _TAKEN, 1)
         first += launch[1]
-        spins = 0
-        while _observe(counters + _DONE) < first:
-            spins += 1
-            if spins < _SPINS_BEFORE_YIELD:
-                _pause()
-            else:
-                _yield_core()
+        _wait_for(counters + _DONE, first)
+        launch = launch + _WORDS
+
+
+@inline
+def _wait_for(word: Pointer, least: int) -> None:
+    spins = 0
+    while _observe(word) < least:
+        spins += 1
+        if spins < _SPINS_BEFORE_YIELD:
+            _pause()
+        else:
+            _yield_core()
 
 
 @intrinsic
@@ -111,8 +179,16 @@ def _call(_: Any, launch: Any, item: Any) -> Typed:
 
 
 @intrinsic
-def _increment(_: Any, counter: Any) -> Typed:
-    return types.int64(counter), lambda _c, b, _s, a: b.atomic_rmw("add", a[0], I64(1), "acq_rel")
+def _words_at(_: Any, address: Any) -> Typed:
+    words = types.CPointer(types.int64)
+    return words(types.int64), lambda _c, b, _s, args: b.inttoptr(args[0], I64.as_pointer())
+
+
+@intrinsic
+def _add(_: Any, word: Any, amount: Any) -> Typed:
+    """Atomically. Returns what was there before."""
+    signature = types.int64(word, types.int64)
+    return signature, lambda _c, b, _s, args: b.atomic_rmw("add", *args, "acq_rel")
 
 
 @intrinsic
