@@ -4,12 +4,12 @@ import contextlib
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import diskcache
 from diskcache.core import MODE_BINARY
 
-from tiers.page_file import TRAILER_SIZE, DamagedPage, write_page
+from tiers.page_file import TRAILER_SIZE, write_page
 
 PAGES = "pages"
 _NAME = re.compile(rf"{PAGES}/[0-9a-f]{{64}}")
@@ -25,7 +25,7 @@ def size_on_disk(page_bytes: int) -> int:
 
 
 class PageFiles(diskcache.Disk):
-    """Keys are bytes. A value goes in as a memoryview, and comes out as an open descriptor.
+    """Keys are bytes. A value goes in as a memoryview, and is read from the file of its key.
 
     Anyone who can write to the folder can write rows, so nothing in a row is trusted.
     """
@@ -50,10 +50,8 @@ class PageFiles(diskcache.Disk):
             os.close(descriptor)
         return size_on_disk(len(value)), MODE_BINARY, name, None
 
-    def fetch(self, mode: int, filename: Any, value: Any, read: bool) -> int:
-        if mode != MODE_BINARY or not _is_page(filename):
-            raise DamagedPage
-        return os.open(f"{self._directory}/{filename}", os.O_RDONLY | os.O_NOFOLLOW)
+    def fetch(self, mode: int, filename: Any, value: Any, read: bool) -> NoReturn:
+        raise OSError("a row does not say how a page is read")
 
     def remove(self, file_path: Any) -> None:
         if _is_page(file_path):

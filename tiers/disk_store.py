@@ -84,17 +84,17 @@ class DiskStore:
 
     def read(self, key: bytes, page: memoryview, reader: PageReader | None = None) -> bool:
         """Fill `page`, or return False if it is not here. May raise DamagedPage."""
-        descriptor = self._cache.get(key)
-        if descriptor is None:
-            if self._known([key]):
-                raise DamagedPage
-            return False
         try:
-            (reader or PageReader()).read(descriptor, key, page)
-        except OSError as error:
-            raise DamagedPage from error
-        finally:
-            os.close(descriptor)
+            # A file vouches for itself, so the index is asked only what a bad one means.
+            descriptor = os.open(f"{self._folder}/{file_name(key)}", os.O_RDONLY | os.O_NOFOLLOW)
+            try:
+                (reader or PageReader()).read(descriptor, key, page)
+            finally:
+                os.close(descriptor)
+        except (OSError, DamagedPage) as error:
+            if self._known([key]):
+                raise DamagedPage from error
+            return False
         return True
 
     def save(self, entries: Sequence[Entry]) -> Saved:

@@ -128,14 +128,13 @@ def test_a_row_that_asks_to_be_unpickled_is_not(rig, tmp_path):
         "UPDATE Cache SET mode = 4, filename = NULL, value = ? WHERE filename = ?", payload, name
     )
     during = rig.ask(tokens)
-    assert (during, during.miss) == (cold, "damaged")
+    assert (during, during.cached) == (cold, WHOLE)
     assert not (tmp_path / "ran").exists()
-    assert rig.ask(tokens).cached == WHOLE
 
 
 def test_a_row_that_names_a_file_outside_is_neither_read_nor_removed(rig, tmp_path):
     tokens, cold, files = rig.store()
-    outside = shutil.copy(files[0], tmp_path / "outside")
+    outside = shutil.move(files[0], tmp_path / "outside")
     rig.sql(
         "UPDATE Cache SET filename = ? WHERE filename = ?", str(outside), f"pages/{files[0].name}"
     )

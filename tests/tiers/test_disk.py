@@ -18,6 +18,7 @@ from tiers.arena import Arena
 from tiers.disk_store import JOURNAL_ROOM, DiskStore, Entry
 from tiers.disk_writer import DiskWriter
 from tiers.host import HostTier
+from tiers.page_file import DamagedPage
 from tiers.pages import PageRef
 from tiers.ranking import STEP
 
@@ -70,6 +71,17 @@ def test_a_page_reads_the_same_when_the_os_has_not_cached_it(tmp_path, size):
     page = Arena(2, size).view(1)
     assert store.read(key(0), page)
     assert page == content
+
+
+def test_a_bad_file_is_damage_only_if_the_index_has_its_page(tmp_path):
+    store, page = DiskStore(tmp_path, CAP), memoryview(bytearray(PAGE))
+    store.save(chain("a", 1, 1))
+    for name in (key("a", 0), key("still being written")):
+        (tmp_path / "v1/pages" / name.hex()).write_bytes(b"short")
+    assert not store.read(key("still being written"), page)
+    assert not store.read(key("never stored"), page)
+    with pytest.raises(DamagedPage):
+        store.read(key("a", 0), page)
 
 
 def test_verify_does_not_take_an_eviction_in_progress_for_damage(tmp_path):
