@@ -23,6 +23,7 @@ class CpuDevice(Device):
     default_max_sequences = 64
     default_max_tokens = 512
     warm_up_tokens = 3
+    repeated_tokens = 128
 
     def __init__(self, ops: Ops, sharers: int = 1) -> None:
         """`sharers` replicas or ranks divide the machine's memory."""

@@ -24,6 +24,8 @@ class Device(ABC):
     default_max_tokens: int
     warm_up_tokens: int
     """The largest step worth running before the first request."""
+    repeated_tokens = 0
+    """The largest step worth capturing while serving, once its shape has come again."""
 
     def span(self, name: str) -> AbstractContextManager[object]:
         """Names a block's work in a profile."""

@@ -13,6 +13,7 @@ from engine.executor.device import Device, Graph, Stream
 from engine.executor.edits import Edits
 from engine.executor.inputs import Limits, Shape, Staged, StepBuffers
 from engine.executor.inserts import Inserts, has_inserts
+from engine.executor.repeats import Repeats
 from engine.executor.step import Step
 from engine.messages import Chunk
 from engine.models.adapters.bank import Bank
@@ -43,6 +44,7 @@ class Runner:
         self._inserts = inserts
         self._graphs: dict[Shape, Graph] = {}
         self._graph_sizes: list[int] = []
+        self._repeats: Repeats | None = None
         compute(partial(self._allocate, page_count)).result()
 
     def stage(self, chunks: list[Chunk]) -> Step:
@@ -69,6 +71,7 @@ class Runner:
     def capture_graphs(self) -> None:
         """Again whenever memory that they use has moved. No step may be in flight."""
         self.drop_graphs()
+        self._repeats = Repeats(self._device)
         self._graph_sizes = self._device.graph_sizes(self._limits.max_sequences)
         for size in reversed(self._graph_sizes):  # small graphs fit in the memory of large ones
             for adapted in (True, False) if self._bank.rank else (False,):
@@ -76,7 +79,7 @@ class Runner:
                 self.compute(partial(self._capture, staged, shape)).result()
 
     def drop_graphs(self) -> None:
-        self._graphs, self._graph_sizes = {}, []
+        self._graphs, self._graph_sizes, self._repeats = {}, [], None
         self._device.forget_graphs()
 
     def warm_up(self, tokens: int) -> None:
@@ -168,7 +171,10 @@ class Runner:
 
     def _forward(self, step: Step) -> Tensor:
         inputs = replace(self._buffers.for_forward(step.shape), inserts=step.inserts)
-        return self.model.forward(inputs, self._regions)
+        forward = partial(self.model.forward, inputs, self._regions)
+        if self._repeats and not step.inserts:
+            return self._repeats.run(step.shape, forward)
+        return forward()
 
 
 def _split(tokens: int, sequences: int, longest: int) -> list[int]:

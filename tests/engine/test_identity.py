@@ -6,6 +6,7 @@ import random
 import pytest
 
 from benchmarks.admission import Greedy
+from engine.executor.cpu_device import CpuDevice
 from engine.models.files import locate
 from tests.support.core import open_core
 from tests.support.models import SMOLLM, prompt
@@ -91,3 +92,15 @@ async def test_padded_graphs_give_the_same_bits_as_eager_steps(tiny):
             )
             results.append(await asyncio.gather(*work))
     assert results[0] == results[1]
+
+
+async def test_a_shape_that_comes_again_is_replayed_with_the_same_bits(tiny, monkeypatch):
+    questions = [DOCUMENT[: 16 * (2 + index)] + prompt(5, seed=index) for index in range(5)]
+    async with open_core(tiny, enforce_eager=True) as core:
+        expected = [await core.generate(question, 3) for question in questions]
+    async with open_core(tiny) as core:
+        await core.generate(DOCUMENT, 1)
+        captured, capture = [], CpuDevice.capture
+        monkeypatch.setattr(CpuDevice, "capture", lambda *a: captured.append(a) or capture(*a))
+        assert [await core.generate(question, 3) for question in questions] == expected
+    assert len(captured) == 1
