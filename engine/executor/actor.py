@@ -2,16 +2,14 @@
 
 import asyncio
 from concurrent.futures import Future
-from itertools import groupby, islice
 
 from engine import messages as m
 from engine.actors.mailbox import Address, Mailbox
 from engine.errors import EngineError
-from engine.executor.edits import Edits
 from engine.executor.profiling import Profiler
 from engine.executor.runner import Runner
 from engine.executor.speculation.speculator import Unspeculative
-from engine.executor.steering import STEERING_FAULTS, Steerer, Steerers
+from engine.executor.steering import Steerers
 from engine.executor.step import Step
 from engine.executor.steward import Steward
 
@@ -33,35 +31,36 @@ class Executor:
         self._steward = steward
         self._scheduler = scheduler
         self._speculator = speculator or Unspeculative()
-        self._factory = Steerers()
-        self._preparing: dict[int, asyncio.Task[None]] = {}
-        self._steerers: dict[int, Steerer] = {}
+        self._tasks = asyncio.TaskGroup()
+        self._steerers = Steerers(scheduler, self._tasks)
         self._last_report: asyncio.Task[None] | None = None
 
     async def run(self, inbox: Mailbox[m.ToExecutor]) -> None:
-        async with asyncio.TaskGroup() as tasks:
+        async with self._tasks:
             while True:
                 for message in await inbox.receive():
-                    match message:
-                        case m.StepPlan(chunks):
-                            step = self._runner.stage(await self._speculator.expand(chunks))
-                            parts, void = await self._launch(step)
-                            self._speculator.launched(step)
-                            self._last_report = tasks.create_task(self._report(step, parts, void))
-                        case m.Prepare(submit):
-                            self._speculator.open(submit)
-                            if submit.recipe.steering:
-                                preparing = tasks.create_task(self._prepare(submit))
-                                self._preparing[submit.request] = preparing
-                        case m.Clear():
-                            self._speculator.clear()
-                        case m.Profile():
-                            await self._profile(message)
-                        case m.Command():
-                            await self._obey(message)
-                        case m.Forget(requests):
-                            for request in requests:
-                                self._forget(request)
+                    await self._handle(message)
+
+    async def _handle(self, message: m.ToExecutor) -> None:
+        match message:
+            case m.StepPlan(chunks):
+                step = self._runner.stage(await self._speculator.expand(chunks))
+                parts, void = await self._launch(step)
+                self._speculator.launched(step)
+                self._last_report = self._tasks.create_task(self._report(step, parts, void))
+            case m.Prepare(submit):
+                self._speculator.open(submit)
+                self._steerers.open(submit)
+            case m.Forget(requests):
+                for request in requests:
+                    self._speculator.forget(request)
+                    self._steerers.forget(request)
+            case m.Clear():
+                self._speculator.clear()
+            case m.Profile():
+                await self._profile(message)
+            case m.Command():
+                await self._obey(message)
 
     async def _launch(self, step: Step) -> tuple[list[Future[float]], set[int]]:
         """The step's parts, and the rows of drafts that could not be steered."""
@@ -72,51 +71,16 @@ class Executor:
         if self._last_report:
             await self._last_report
         edits = self._runner.new_edits()
-        void = self._steer(step, edits)
+        void = self._steerers.write(step, edits)
         return [forward, self._runner.sample(step, edits)], void
-
-    def _steer(self, step: Step, edits: Edits) -> set[int]:
-        void: set[int] = set()
-        for request, rows in groupby(enumerate(step.sampling), lambda row: row[1].request):
-            if steerer := self._steerers.get(request):
-                (row, _), *drafts = rows
-                try:
-                    steerer.write(edits, row)
-                except STEERING_FAULTS as error:
-                    step.errors[request] = str(error)
-                written = steerer.write_ahead(edits, row + 1, [c.tokens[0] for _, c in drafts])
-                void.update(row for row, _ in drafts[written:])
-        return void
 
     async def _report(self, step: Step, parts: list[Future[float]], void: set[int]) -> None:
         await asyncio.wrap_future(parts[-1])
         seconds = sum(part.result() for part in parts)
         result = m.StepResult(*step.results(), seconds, step.errors, step.reports.read())
         result = self._speculator.collapse(step, result, void)
-        if self._steerers:
-            sampled = iter(result.sampled)
-            for request in dict.fromkeys(chunk.request for chunk in step.sampling):
-                for token in islice(sampled, 1 + result.accepted.get(request, 0)):
-                    if steerer := self._steerers.get(request):
-                        steerer.accept(token.token_id)
+        self._steerers.accept(step, result)
         self._scheduler.send(result)
-
-    def _forget(self, request: int) -> None:
-        self._speculator.forget(request)
-        self._steerers.pop(request, None)
-        if preparing := self._preparing.pop(request, None):
-            preparing.cancel()
-
-    async def _prepare(self, submit: m.Submit) -> None:
-        assert submit.recipe.steering
-        try:
-            self._steerers[submit.request] = await self._factory.make(
-                submit, submit.recipe.steering
-            )
-        except Exception as error:
-            self._scheduler.send(m.Prepared(submit.request, f"the grammar did not load: {error}"))
-        else:
-            self._scheduler.send(m.Prepared(submit.request))
 
     async def _obey(self, command: m.Command) -> None:
         if self._last_report:

@@ -5,18 +5,21 @@ import contextlib
 from array import array
 from collections import defaultdict
 from copy import copy
+from itertools import groupby, islice
 from typing import TYPE_CHECKING
 
+from engine.actors.mailbox import Address
 from engine.errors import EngineError
 from engine.executor.edits import Edits
+from engine.executor.step import Step
 from engine.grammars.spec import CompiledGrammar, Vocabulary
-from engine.messages import Submit
+from engine.messages import Prepared, StepResult, Submit
 from engine.recipe import Steering
 
 if TYPE_CHECKING:
     from engine.grammars.matching import Grammars, Matcher
 
-STEERING_FAULTS = EngineError, RuntimeError  # xgrammar raises the second
+_FAULTS = EngineError, RuntimeError  # xgrammar raises the second
 
 
 class Steerer:
@@ -69,7 +72,7 @@ class Steerer:
         ahead._in_reply, ahead._shifts = copy(self._in_reply), copy(self._shifts)
         ahead._repeats = copy(self._repeats)
         taken = written = 0
-        with contextlib.suppress(*STEERING_FAULTS):
+        with contextlib.suppress(*_FAULTS):
             while taken < len(drafts) and ahead.accept(drafts[taken]):
                 taken += 1
                 ahead.write(edits, row + written)
@@ -87,21 +90,63 @@ def _written(submit: Submit) -> set[int]:
 
 
 class Steerers:
-    """Makes steerers. xgrammar is slow to import, so it is loaded for the first grammar."""
+    """Those of all steered requests. The scheduler is told when each is ready."""
 
-    def __init__(self) -> None:
+    def __init__(self, scheduler: Address[Prepared], tasks: asyncio.TaskGroup) -> None:
+        self._scheduler, self._tasks = scheduler, tasks
+        self._preparing: dict[int, asyncio.Task[None]] = {}
+        self._ready: dict[int, Steerer] = {}
         self._grammars: asyncio.Task[Grammars] | None = None
 
-    async def make(self, submit: Submit, steering: Steering) -> Steerer:
-        matcher = None
-        if steering.grammar and steering.vocabulary:
-            matcher = await self._matcher(steering.grammar, steering.vocabulary)
-        steerer = Steerer(submit, steering, matcher)
-        for token in submit.output:
-            steerer.accept(token)
-        return steerer
+    def open(self, submit: Submit) -> None:
+        if steering := submit.recipe.steering:
+            preparing = self._tasks.create_task(self._prepare(submit, steering))
+            self._preparing[submit.request] = preparing
+
+    def forget(self, request: int) -> None:
+        self._ready.pop(request, None)
+        if preparing := self._preparing.pop(request, None):
+            preparing.cancel()
+
+    def write(self, step: Step, edits: Edits) -> set[int]:
+        """Returns the rows of drafts that could not be steered."""
+        void: set[int] = set()
+        for request, rows in groupby(enumerate(step.sampling), lambda row: row[1].request):
+            if steerer := self._ready.get(request):
+                (row, _), *drafts = rows
+                try:
+                    steerer.write(edits, row)
+                except _FAULTS as error:
+                    step.errors[request] = str(error)
+                written = steerer.write_ahead(edits, row + 1, [c.tokens[0] for _, c in drafts])
+                void.update(row for row, _ in drafts[written:])
+        return void
+
+    def accept(self, step: Step, result: StepResult) -> None:
+        if not self._ready:
+            return
+        sampled = iter(result.sampled)
+        for request in dict.fromkeys(chunk.request for chunk in step.sampling):
+            for token in islice(sampled, 1 + result.accepted.get(request, 0)):
+                if steerer := self._ready.get(request):
+                    steerer.accept(token.token_id)
+
+    async def _prepare(self, submit: Submit, steering: Steering) -> None:
+        try:
+            matcher = None
+            if steering.grammar and steering.vocabulary:
+                matcher = await self._matcher(steering.grammar, steering.vocabulary)
+            steerer = Steerer(submit, steering, matcher)
+            for token in submit.output:
+                steerer.accept(token)
+        except Exception as error:
+            self._scheduler.send(Prepared(submit.request, f"the grammar did not load: {error}"))
+        else:
+            self._ready[submit.request] = steerer
+            self._scheduler.send(Prepared(submit.request))
 
     async def _matcher(self, grammar: CompiledGrammar, vocabulary: Vocabulary) -> "Matcher":
+        """xgrammar is slow to import, so it is loaded for the first grammar."""
         if self._grammars is None:
             self._grammars = asyncio.create_task(asyncio.to_thread(_load_grammars, vocabulary))
         grammars = await asyncio.shield(self._grammars)

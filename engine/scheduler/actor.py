@@ -15,7 +15,10 @@ async def run_scheduler(
     tiers: Address[m.ToTiers],
     weights: str,
 ) -> None:
-    """Runs until the front has gone and the work in flight has ended."""
+    """Runs until the front has gone and the work in flight has ended.
+
+    `weights` is the digest of those that the executor has, or empty if it may serve none.
+    """
     closed, when_idle = False, list[m.Command]()
     while not (closed and scheduler.idle):
         for message in await inbox.receive():
@@ -23,10 +26,7 @@ async def run_scheduler(
                 case m.StepResult():
                     if outputs := scheduler.commit(message):
                         front.send(m.Outputs(outputs))
-                case m.Submit(request) if not weights or message.recipe.weights not in (
-                    "",
-                    weights,
-                ):
+                case m.Submit(request) if not _can_serve(message, weights):
                     front.send(m.Outputs([m.Output(request, [], error=_LOST, unavailable=True)]))
                 case m.Submit():
                     scheduler.submit(message)
@@ -56,8 +56,8 @@ async def run_scheduler(
                     executor.send(message)
                 case m.Command():
                     when_idle.append(message)
-                case m.Rebased(root, weights):
-                    scheduler.cache.root = root
+                case m.Rebased():
+                    scheduler.cache.root, weights = message.root, message.weights
                 case m.Closed():
                     scheduler.abort_all()
                     tiers.send(m.Closing())
@@ -71,3 +71,7 @@ async def run_scheduler(
                 scheduler.clear()
             executor.send(when_idle.pop(0))
     tiers.send(m.Closed())
+
+
+def _can_serve(submit: m.Submit, weights: str) -> bool:
+    return bool(weights) and submit.recipe.weights in ("", weights)

@@ -69,8 +69,9 @@ def _kind(recipe: Recipe) -> Kind:
 
 
 class Admission:
-    def __init__(self, cache: PrefixCache) -> None:
+    def __init__(self, cache: PrefixCache, max_sequences: int, max_loras: int) -> None:
         self._cache = cache
+        self._max_sequences, self._max_loras = max_sequences, max_loras
         self._lengths = Lengths()
         self._refused: tuple[int, int, int] | None = None
 
@@ -79,6 +80,15 @@ class Admission:
         self._refused = None
         if sequence.generated:
             self._lengths.observe(sequence)
+
+    def has_seat(self, newcomer: Sequence, admitted: Collection[Sequence]) -> bool:
+        """Whether a step has a row for it, and the device a slot for its adapter."""
+        if len(admitted) == self._max_sequences:
+            return False
+        if newcomer.lora is None:
+            return True
+        loras = {sequence.lora for sequence in (newcomer, *admitted)} - {None}
+        return len(loras) <= self._max_loras
 
     def spare(self, newcomer: Sequence, admitted: Collection[Sequence]) -> int:
         """The pages that must still be available once the newcomer has its own."""

@@ -25,11 +25,9 @@ class Scheduler:
         stages: int = 1,
     ) -> None:
         self.cache = cache
-        self._max_sequences = max_sequences
         self._max_tokens = max_tokens
-        self._max_loras = max_loras
         self._waiting = Waiting()
-        self._admission = Admission(cache)
+        self._admission = Admission(cache, max_sequences, max_loras)
         self._lookahead = Lookahead(cache, stages)
         self._forgotten: list[int] = []
         self._newcomers: list[Sequence] = []
@@ -150,7 +148,7 @@ class Scheduler:
         """In line, passing over those whose prefix someone else is computing."""
         admitted = []
         for sequence in self._waiting:
-            if len(self._admitted) == self._max_sequences or not self._has_slot_for(sequence):
+            if not self._admission.has_seat(sequence, self._admitted.values()):
                 break
             if sequence.preparing or self.cache.is_blocked(sequence):
                 continue
@@ -165,12 +163,6 @@ class Scheduler:
             if self._waiting.get(sequence.request):
                 self.cache.prefetch(sequence)
         self._newcomers.clear()
-
-    def _has_slot_for(self, sequence: Sequence) -> bool:
-        if sequence.lora is None:
-            return True
-        loras = {other.lora for other in (sequence, *self._admitted.values())} - {None}
-        return len(loras) <= self._max_loras
 
     def _share_budget(self) -> list[tuple[Sequence, int]]:
         """Decoding goes first, then prompts by priority and shortest first.
