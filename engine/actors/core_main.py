@@ -4,10 +4,11 @@ import asyncio
 import gc
 import logging
 import os
+import shutil
 import signal
 import socket
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 import uvloop
 
@@ -23,6 +24,9 @@ class FrontLink(Link):
     """Makes sure that the process ends once the front has gone, whatever it is busy with."""
 
     _ready = False
+    _front = os.getppid()
+    sockets: str | None = None
+    """The replicas' folder, which the front removes unless it is killed."""
 
     def send(self, message: object) -> None:
         if isinstance(message, m.Ready):
@@ -32,8 +36,14 @@ class FrontLink(Link):
         super().send(message)
 
     def connection_lost(self, error: Exception | None) -> None:
-        asyncio.get_running_loop().call_later(m.FLUSH_SECONDS if self._ready else 0, os._exit, 1)
+        asyncio.get_running_loop().call_later(m.FLUSH_SECONDS if self._ready else 0, self.exit, 1)
         super().connection_lost(error)
+
+    def exit(self, status: int) -> NoReturn:
+        """At once: a thread that is stuck on a dead disk must not keep the process alive."""
+        if self.sockets and os.getppid() != self._front:
+            shutil.rmtree(self.sockets, ignore_errors=True)
+        os._exit(status)
 
 
 async def main(end: socket.socket) -> None:
@@ -47,13 +57,14 @@ async def main(end: socket.socket) -> None:
     start, *_ = await inbox.receive()
     try:
         if isinstance(start, m.Start):
+            front.sockets = start.replica.sockets
             await run_core(with_own_devices(start), inbox, front)
     except (EngineError, OSError) as error:
         front.send(m.Failed(str(error) or repr(error)))
     except Exception:
         log.exception("The core has failed")
-        os._exit(1)
-    os._exit(0)  # a thread that is stuck on a dead disk must not keep the process alive
+        front.exit(1)
+    front.exit(0)
 
 
 if __name__ == "__main__":
