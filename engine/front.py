@@ -76,7 +76,7 @@ class Front:
 
     @property
     def max_requests(self) -> int:
-        return self._actor.max_requests
+        return self._actor.max_requests()
 
     @property
     def core_restarts(self) -> int:
@@ -209,8 +209,9 @@ async def open_front(config: EngineConfig) -> AsyncIterator[Front]:
             raise
         for line in ready.summary:
             log.info("%s", line)
-        room = ready.max_num_seqs + config.max_queued
-        actor = TokenizerActor(cores, room, config.max_queued_tokens)
+        actor = TokenizerActor(
+            cores, lambda: cores.max_num_seqs + config.max_queued, config.max_queued_tokens
+        )
         cores.has_work = actor.has_work
         front = Front(config, text, ready, cores, inbox, actor, holdings)
         # Undone in reverse, so that the actor is still there to tell callers of the stop.

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import msgspec
@@ -37,7 +38,10 @@ class _Request:
 class TokenizerActor:
     """While a core restarts, requests wait here. If it fails to, they are turned away."""
 
-    def __init__(self, core: Address[m.ToCore], max_requests: int, max_tokens: int) -> None:
+    def __init__(
+        self, core: Address[m.ToCore], max_requests: Callable[[], int], max_tokens: int
+    ) -> None:
+        """`max_requests` changes as replicas are added and removed."""
         self.latencies = Latencies()
         self._core = core
         self.max_requests = max_requests
@@ -95,7 +99,7 @@ class TokenizerActor:
         tokens = self._unanswered_tokens + len(request.submit.prompt)
         if self._outage:
             request.caller.send(Unavailable(self._outage))
-        elif len(self._requests) >= self.max_requests:
+        elif len(self._requests) >= self.max_requests():
             request.caller.send(Overloaded("too many requests are queued: try again shortly"))
         elif self._unanswered_tokens and tokens > self._max_tokens:
             request.caller.send(Overloaded("too many tokens are queued: try again shortly"))

@@ -292,3 +292,9 @@ def test_any_json_is_either_served_or_refused(rounds):
         except InvalidRequest as refused:
             assert refused.param
     assert rounds / 10 < served < rounds
+
+
+def test_blank_lines_at_the_end_of_a_templates_file_stay_out_of_the_prompt(tmp_path):
+    path = tmp_path / "chat.jinja"
+    path.write_text("{% for m in messages %}{{ m.content }}:{% endfor %}\n\n\n  \n")
+    assert ChatTemplate(tokenizer(), str(path), None).prepare(Chat(messages=[HI])).text == "Hi:"

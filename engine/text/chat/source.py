@@ -29,6 +29,8 @@ def _read(setting: str) -> str:
     if "{{" in setting or "{%" in setting:
         return setting
     try:
-        return Path(setting).expanduser().read_text(encoding="utf-8-sig")
+        text = Path(setting).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, ValueError, RuntimeError) as error:
         raise EngineError(f"chat_template is neither Jinja nor a readable file: {error}") from None
+    # Blank lines after the last statement are an editor's, and would end every prompt.
+    return text.rstrip() if text.rstrip().endswith("%}") else text
