@@ -15,6 +15,7 @@ from typing import Any
 from benchmarks.chart import draw
 from benchmarks.comparison import Row, alternate, compare, show
 from benchmarks.load import complete, decode_rate, random_prompt
+from benchmarks.read_limit import memory_rate, weight_bytes
 from benchmarks.servers import Server, drop_from_os_cache
 from engine.models.files import locate, read_json
 
@@ -69,6 +70,16 @@ class Suite:
                 urls = [server.url, *filter(None, [self.options.peer])]
                 runs = alternate(workload, urls, self.options.rounds, server.settle)
                 yield compare(workload.__name__, "tokens/s", *runs)
+
+    def limit(self) -> Iterator[Row]:
+        """Against 16-bit weights, whatever the server holds."""
+        (_, active), memory = weight_bytes(self.folder), memory_rate(self.options.read_mib)
+        with self.serve("limit") as server:
+            measures = {"ours": lambda: self.decode(server.url), "limit": lambda: memory() / active}
+            runs = alternate(
+                lambda name: measures[name](), list(measures), self.options.rounds, server.settle
+            )
+        yield compare("decode, against reading the weights", "tokens/s", *runs)
 
     def cached(self) -> Iterator[Row]:
         """The device has room for one document, so each evicts the last."""
@@ -197,7 +208,8 @@ class Suite:
 
 
 def main() -> None:
-    parts = ["throughput", "long", "cached", "lengths", "overhead", "sampling", "footprint"]
+    parts = ["throughput", "limit", "long", "cached"]
+    parts += ["lengths", "overhead", "sampling", "footprint"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.serving", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--quantization", metavar="FORMAT")
@@ -208,6 +220,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--pairs", type=int, default=40, help="in each round of overhead")
     parser.add_argument("--prompt-tokens", type=int, default=1024)
+    parser.add_argument("--read-mib", type=int, default=1024, help="to measure the memory on")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="where to draw lengths")
     parser.add_argument("--json", action="store_true", help="print each row as JSON")
     arguments = parser.parse_args()

@@ -7,7 +7,9 @@ import argparse
 import asyncio
 import contextlib
 import time
+from collections import Counter
 from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
 from itertools import cycle, islice
 from typing import Any
 
@@ -55,13 +57,36 @@ CHAT = [
 ]
 
 
+@dataclass
+class Tally:
+    drafting: list[float] = field(default_factory=list)
+    plain: list[float] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def __add__(self, other: "Tally") -> "Tally":
+        rates = self.drafting + other.drafting, self.plain + other.plain
+        return Tally(*rates, self.counts + other.counts)
+
+    def row(self, name: str) -> Row:
+        counts = self.counts
+        name += " (replies differed)" * bool(counts["differing"])
+        return compare(name, "tokens/s", self.drafting, self.plain) | {
+            "drafted_per_token": counts["drafted"] / counts["generated"],
+            "accepted": counts["accepted"] / max(counts["drafted"], 1),
+        }
+
+
 class Pair:
     def __init__(self, drafting: Engine, plain: Engine) -> None:
         self._engines = drafting, plain
 
     async def contest(self, name: str, rounds: list[list[Any]], **settings: Any) -> Row:
+        return (await self.play(rounds, **settings)).row(name)
+
+    async def play(self, rounds: list[list[Any]], **settings: Any) -> Tally:
         """Each round's prompts are sent at once."""
-        rates: dict[Engine, list[float]] = {engine: [] for engine in self._engines}
+        tally = Tally()
+        rates = dict(zip(self._engines, (tally.drafting, tally.plain), strict=True))
         settings.setdefault("temperature", 0)
         before = await self._engines[0].stats()
         for turn, prompts in enumerate(rounds):
@@ -70,18 +95,11 @@ class Pair:
                 rate, tokens = await _decode(engine, prompts, params)
                 rates[engine].append(rate)
                 replies.append(tokens)
-            if replies[0] != replies[1]:
-                name = name.removesuffix(_DIFFERED) + _DIFFERED
+            tally.counts["differing"] += replies[0] != replies[1]
         after = await self._engines[0].stats()
-        drafted, accepted, generated = (
-            after[count] - before[count]
-            for count in ("drafted_tokens", "accepted_tokens", "generated_tokens")
-        )
-        shares = {"drafted_per_token": drafted / generated, "accepted": accepted / max(drafted, 1)}
-        return compare(name, "tokens/s", *rates.values()) | shares
-
-
-_DIFFERED = " (replies differed)"
+        for name in ("drafted", "accepted", "generated"):
+            tally.counts[name] = after[f"{name}_tokens"] - before[f"{name}_tokens"]
+        return tally
 
 
 async def _decode(
@@ -125,12 +143,20 @@ async def lookup(options: argparse.Namespace) -> AsyncIterator[Row]:
 
 
 async def misses(options: argparse.Namespace) -> AsyncIterator[Row]:
-    """At so high a temperature, tokens are all but random. A few percent needs many pairs."""
+    """At so high a temperature, tokens are all but random.
+
+    A few percent shows only over many pairs, on several launches of each engine.
+    """
     noise = {"temperature": 100, "top_k": 0, "top_p": 1, "ignore_eos": True, "max_tokens": 12}
-    async with open_pair(options.model, "ngram") as pair:
-        for streams, pairs in (1, options.pairs), (8, options.pairs // 3 + 1):
-            rounds = [[random_prompt(2, 256) for _ in range(streams)] for _ in range(pairs)]
-            yield await pair.contest(f"ngram, no hits, {streams} at once", rounds, **noise)
+    tallies = {1: Tally(), 8: Tally()}
+    for _ in range(options.rounds):
+        async with open_pair(options.model, "ngram") as pair:
+            for streams in tallies:
+                prompts = [random_prompt(2, 256) for _ in range(streams * options.pairs)]
+                rounds = [prompts[turn :: options.pairs] for turn in range(options.pairs)]
+                tallies[streams] += await pair.play(rounds, **noise)
+    for streams, tally in tallies.items():
+        yield tally.row(f"ngram, no hits, {streams} at once")
 
 
 async def model(options: argparse.Namespace) -> AsyncIterator[Row]:
@@ -153,8 +179,8 @@ def main() -> None:
     parser.add_argument("--large-model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--rounds", type=int, default=3, help="each has another prompt")
-    parser.add_argument("--pairs", type=int, default=24, help="of runs with no hits")
+    parser.add_argument("--rounds", type=int, default=3, help="prompts, or launches for misses")
+    parser.add_argument("--pairs", type=int, default=12, help="in each launch for misses")
     parser.add_argument("--tokens", type=int, default=80, help="the large model makes half")
     parser.add_argument("--temperatures", nargs="+", type=float, default=[0, 0.7])
     parser.add_argument("--json", action="store_true", help="print each row as JSON")

@@ -26,12 +26,15 @@ def test_a_ratio_is_taken_within_each_pair():
     ("parts", "rows"),
     [
         (["throughput"], 3),
-        pytest.param(["cached", "overhead", "sampling", "footprint"], 9, marks=pytest.mark.full),
+        pytest.param(
+            ["limit", "cached", "overhead", "sampling", "footprint"], 10, marks=pytest.mark.full
+        ),
     ],
 )
 def test_serving(tiny, parts, rows):
     with serve(tiny) as peer:
         options = ["--peer", peer.url, "--returning-peer", peer.url, "--rounds=1", "--pairs=2"]
+        options += ["--read-mib=8"]
         output = run(
             "serving", "--model", tiny, "--prompt-tokens=896", "--json", *options, "--only", *parts
         )
