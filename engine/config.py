@@ -10,6 +10,7 @@ from msgspec import Meta
 
 from engine.errors import EngineError, InvalidRequest
 from engine.validation import checked
+from engine_kernels.folders import user_cache
 
 T = TypeVar("T")
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
@@ -269,7 +270,7 @@ def _check_replicas(config: EngineConfig) -> None:
 def disk_cache_folder(setting: str | None) -> Path:
     if setting:
         return Path(setting).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvtier" / "pages"
+    return user_cache() / "pages"
 
 
 def parse_size(name: str, size: str | int) -> int:

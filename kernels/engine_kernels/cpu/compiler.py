@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import inspect
-import os
 import re
 import sys
 from collections.abc import Callable
@@ -15,6 +14,7 @@ import torch
 from numba import types
 
 from engine_kernels.cpu.vectors import BFLOAT16, FLOAT16
+from engine_kernels.folders import user_cache
 
 Pointer = Any
 """What a tensor operand is inside a kernel: the address of its first element."""
@@ -55,8 +55,7 @@ def compile_function(function: Callable[..., Any], signature: Any) -> Any:
 @functools.cache
 def _cache_folder(module: str) -> str:
     """A folder for exactly these sources, as Numba does not notice a change in an imported file."""
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    base = Path(numba.config.CACHE_DIR or user_cache / "kvtier" / "kernels")
+    base = Path(numba.config.CACHE_DIR or user_cache() / "kernels")
     return str(base / _sources_digest(module)[:16])
 
 
