@@ -41,13 +41,13 @@ _WAKING_SECONDS = 0.0005
 
 def encode(kernel: Callable[..., None], items: int, operands: tuple[Any, ...]) -> bytes:
     """The launch that calls `kernel(item, *operands)` for each item. Floats come last."""
-    kinds = tuple([kind if (kind := type(o)) in _NUMBERS else o.dtype for o in operands])
+    kinds: Any = tuple([kind if (kind := type(o)) in _NUMBERS else o.dtype for o in operands])
     values = [o if type(o) in _NUMBERS else o.data_ptr() for o in operands]
     return _encoder(kernel, kinds)(items, *values)
 
 
 @functools.cache
-def _encoder(kernel: Callable[..., None], kinds: tuple[object, ...]) -> Callable[..., bytes]:
+def _encoder(kernel: Any, kinds: tuple[Any, ...]) -> Callable[..., bytes]:
     floats = kinds.count(float)
     integers = len(kinds) - floats
     row = f"qq {integers}q {8 * (_INTEGERS - integers)}x {floats}f {4 * (_FLOATS - floats)}x"
