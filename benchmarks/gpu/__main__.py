@@ -6,7 +6,6 @@ The targets are for an H100 and the shape of Llama-3.1-8B in bfloat16.
 import argparse
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,37 +19,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from benchmarks.gpu.checks import IN_A_REHEARSAL, ON_A_GPU, run_tests
 from benchmarks.gpu.served import Served
 from benchmarks.gpu.setup import LLAMA_8B, TOY, Setup
-
-_PROJECT = Path(__file__).parents[2]
-_TEST_SECONDS = 300
-_KERNEL_CHECKS = {
-    f"{name} in {dtype}": (f"tests/kernels/test_{file}.py", f"cuda-{dtype} and {selection}")
-    for dtype in ("bfloat16", "float16")
-    for name, file, selection in (
-        ("mixed batches", "ops", "mixed_batch"),
-        ("attention", "ops", "attention and not mixed_batch"),
-        ("other kernels", "ops", "not attention and not mixed_batch"),
-        ("rows", "rows", "test"),
-        ("routing", "routing", "test"),
-        ("products", "products", "not linear_on"),
-        ("quantized products", "products", "test_linear_on"),
-        ("quantized experts", "products", "grouped_linear_on"),
-        ("latent attention", "latent", "test"),
-        ("quantized KV", "quantized_kv", "test"),
-        ("shared prefixes", "shared_prefix", "test"),
-    )
-} | {"unpacking and splitting": ("tests/kernels/test_cuda.py", "test")}
-_ENGINE_CHECKS = {
-    "a random model against transformers": ("tests/gpu", "transformers"),
-    "graphs against eager steps": ("tests/gpu", "graphs_match"),
-    "tier round trips under load": ("tests/gpu", "tiers"),
-}
-_FEATURE_CHECKS = {
-    f"{name} under graphs": ("tests/gpu", f"each_feature and {name}")
-    for name in ("experts", "latents", "int4", "fp8")
-} | {"samples of one prompt": ("tests/gpu", "samples")}
 
 
 class Row(NamedTuple):
@@ -114,18 +85,6 @@ def feature_rows(setup: Setup, parts: Callable[[], Any]) -> Iterator[Row]:
     yield row("sharing on, with nothing shared", "% of the speed when off", "nothing_shared")
 
 
-def run_tests(path: str, selection: str) -> float:
-    """The number of tests that passed. Raises if any failed."""
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", path, "-k", selection]
-    result = subprocess.run(
-        command, cwd=_PROJECT, capture_output=True, text=True, timeout=_TEST_SECONDS
-    )
-    if result.returncode:
-        print(result.stdout[-6000:], result.stderr[-2000:], file=sys.stderr)
-        raise RuntimeError(result.stdout.strip().rpartition("\n")[2])
-    return float(result.stdout.rpartition(" passed")[0].split()[-1])
-
-
 def evaluate(row: Row, judged: bool) -> dict[str, Any]:
     result: dict[str, Any] = {"name": row.name, "unit": row.unit, "value": None}
     result |= {"at_least": row.at_least, "at_most": row.at_most}
@@ -155,17 +114,14 @@ def main() -> None:
     parser.add_argument("--rehearse", action="store_true", help="run at toy size, without a GPU")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the JSON to a file")
     arguments = parser.parse_args()
-    setup, checks, started = LLAMA_8B, _KERNEL_CHECKS | _FEATURE_CHECKS, time.monotonic()
+    setup, checks, started = LLAMA_8B, ON_A_GPU, time.monotonic()
     if missing := [name for name in ("engine_kernels", "pytest_asyncio") if not find_spec(name)]:
         sys.exit(f"error: {missing[0]} cannot be imported: run pip install -e '.[dev]' first")
     if arguments.rehearse:
         os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
-        setup = TOY
-        checks = {"one kernel in float16": ("tests/kernels/test_ops.py", "cuda-float16 and norm")}
+        setup, checks = TOY, IN_A_REHEARSAL
     elif not torch.cuda.is_available():
         sys.exit("error: torch sees no GPU. --rehearse runs without one.")
-
-    checks = checks | _ENGINE_CHECKS
 
     # The tests spend their time compiling, so they run together, and before anything is timed.
     tests = [Row(name, "tests passed", partial(run_tests, *what)) for name, what in checks.items()]

@@ -1,20 +1,29 @@
 import json
+import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from benchmarks.gpu.__main__ import Row, evaluate
+from benchmarks.gpu.checks import ON_A_GPU, PROJECT
 
 
 @pytest.mark.full
 def test_the_rehearsal_runs_every_row():
     command = [sys.executable, "-m", "benchmarks.gpu", "--rehearse"]
-    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    result = subprocess.run(command, cwd=PROJECT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     rows = json.loads(result.stdout.splitlines()[-1])["rows"]
-    assert [row["status"] for row in rows] == ["ran"] * 33
+    assert [row["status"] for row in rows] == ["ran"] * 31
+
+
+def test_a_gpu_runs_every_file_that_tests_all_backends():
+    files = (PROJECT / "tests/kernels").glob("test_*.py")
+    wanted = {
+        file for file in files if re.search(r"def test_\w+\((ops|quantized)\b", file.read_text())
+    }
+    assert {PROJECT / path for path, _ in ON_A_GPU.values()} == wanted | {PROJECT / "tests/gpu"}
 
 
 def test_a_row_is_met_missed_or_failed():

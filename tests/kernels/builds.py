@@ -1,24 +1,28 @@
 """Compile what CudaOps launches for a chip that is not here, and read the builds.
 
 Triton's JIT runs as it would in service, against a driver that only names a target, and stops
-short of the launch. This must be a process of its own, without TRITON_INTERPRET:
+short of the launch. This must be a process of its own, without TRITON_INTERPRET. It answers each
+line of its input with a line of JSON:
 
-    python -m tests.kernels.builds llama-8b bfloat16 90
+    echo llama-8b bfloat16 90 | python -m tests.kernels.builds
 """
 
 import json
 import re
 import subprocess
 import sys
+import traceback
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import cache
 from tempfile import NamedTemporaryFile
+from unittest.mock import patch
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from engine_kernels.cuda import CudaOps
+from engine_kernels.cuda import CudaOps, tiling
 from engine_kernels.cuda.tiling import Chip
 from engine_kernels.ops import Routing
 from engine_kernels.weights import Quantized
@@ -106,14 +110,15 @@ class AbsentDriver:
         return self.target
 
     def get_current_device(self):
-        return 0
+        return self.target.arch  # The JIT keeps each device's kernels apart.
 
     def get_current_stream(self, device):
         return 0
 
 
-def compile_instead_of_launching(capability):
-    """Returns the kernels asked for, a dictionary that grows as the JIT meets new variants."""
+@contextmanager
+def compiling_instead_of_launching(capability):
+    """Gives the kernels asked for, a dictionary that grows as the JIT meets new variants."""
     variants = {}
     run = triton.JITFunction.run
 
@@ -127,8 +132,8 @@ def compile_instead_of_launching(capability):
         variants[kernel.hash] = name, kernel
 
     triton.runtime.driver.set_active(AbsentDriver(capability))
-    triton.JITFunction.run = compile_only
-    return variants
+    with patch.object(triton.JITFunction, "run", compile_only), patch.object(tiling, "_met", set()):
+        yield variants
 
 
 def open_ops(model, dtype, capability):
@@ -246,6 +251,7 @@ def looped_instructions(sass):
     return sorted({name for address, name, _ in code if any(address in loop for loop in loops)})
 
 
+@cache
 def describe(name, kernel):
     usage = dict(re.findall(r"(\w+):(\d+)", dump(kernel, "resource-usage")))
     ptx, spilled = kernel.asm["ptx"], int(usage["STACK"])
@@ -259,20 +265,31 @@ def describe(name, kernel):
             map(int, re.findall(r"async\.wait_group\s+(\d+)", ptx) or [0])
         ),
         # Disassembling is slow, and no test looks into other kernels' loops.
-        "looped": looped_instructions(dump(kernel, "sass")) if spilled or "mma" in ptx else [],
+        "looped": looped_instructions(dump(kernel, "sass")) if spilled or "mma." in ptx else [],
     }
 
 
 def build(model, dtype, capability):
-    variants = compile_instead_of_launching(capability)
     ops = open_ops(model, dtype, capability)
-    step(ops, model, WARM_UP, skew=0)
-    warmed = set(variants)
-    for skew, spans in enumerate(TRAFFIC):
-        step(ops, model, spans, skew)
+    with compiling_instead_of_launching(capability) as variants:
+        step(ops, model, WARM_UP, skew=0)
+        warmed = set(variants)
+        for skew, spans in enumerate(TRAFFIC):
+            step(ops, model, spans, skew)
     return [describe(*variant) | {"late": key not in warmed} for key, variant in variants.items()]
 
 
+def answer(line):
+    """A target's builds, or the traceback of its failure."""
+    try:
+        model, dtype, capability = line.split()
+        return build(MODELS[model], getattr(torch, dtype), int(capability))
+    except Exception:
+        return traceback.format_exc()
+
+
 if __name__ == "__main__":
-    model, dtype, capability = sys.argv[1:]
-    print(json.dumps(build(MODELS[model], getattr(torch, dtype), int(capability)), indent=1))
+    for line in sys.stdin:
+        with redirect_stdout(sys.stderr):  # Triton prints the code that ptxas refuses.
+            found = answer(line)
+        print(json.dumps(found), flush=True)

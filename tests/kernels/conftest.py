@@ -3,6 +3,7 @@ which miscomputes bfloat16."""
 
 from dataclasses import replace
 from importlib.util import find_spec
+from itertools import filterfalse
 
 import pytest
 import torch
@@ -12,13 +13,45 @@ from tests.kernels.operands import CPU, GPU
 full = pytest.mark.full
 
 
+def pytest_collection_modifyitems(config, items):
+    """In float32, whose tiles are small, the interpreter takes the cases that are not sweeps."""
+
+    def too_slow(item):
+        backend = item.callspec.params.get("ops") if hasattr(item, "callspec") else None
+        marks = list(item.iter_markers("full"))  # The backend has one, and a sweep has another.
+        return not GPU and backend == "cuda-float32" and len(marks) > 1
+
+    config.hook.pytest_deselected(items=list(filter(too_slow, items)))
+    items[:] = filterfalse(too_slow, items)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _quicker_interpreter():
-    """It spends a third of its time on checks for overflow, and then drops their results."""
     if not GPU and find_spec("triton"):
-        from triton.runtime.interpreter import interpreter_builder as builder
+        _skip_overflow_checks()
+        _patch_the_language_once()
 
-        builder.options = replace(builder.options, sanitize_overflow=False)
+
+def _skip_overflow_checks():
+    """The interpreter spends a third of its time on them, and then drops their results."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    builder.options = replace(builder.options, sanitize_overflow=False)
+
+
+def _patch_the_language_once():
+    """A launch patches triton.language, and then so does every call within it, `tl.sum` too."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    patch_and_call, met = InterpretedFunction.__call__, set()
+
+    def call(function, *args, **options):
+        if function.fn in met:
+            return function.rewrite()(*args, **options)
+        met.add(function.fn)
+        return patch_and_call(function, *args, **options)
+
+    InterpretedFunction.__call__ = call
 
 
 @pytest.fixture(
@@ -31,7 +64,7 @@ def _quicker_interpreter():
         *(["cuda-bfloat16"] if GPU else []),
     ]
 )
-def ops(request):
+def ops(request, monkeypatch):
     torch.manual_seed(0)
     backend, dtype = request.param.split("-")
     if backend == "cpu":
@@ -39,6 +72,8 @@ def ops(request):
 
         return CpuOps(CPU, getattr(torch, dtype))
     pytest.importorskip("triton")
-    from engine_kernels.cuda import CudaOps
+    from engine_kernels.cuda import CudaOps, rope_store
 
+    if not GPU:  # The interpreter takes about as long over a program of any size.
+        monkeypatch.setattr(rope_store, "NUMBERS_PER_PROGRAM", 2**15)
     return CudaOps(torch.device("cuda") if GPU else CPU, getattr(torch, dtype))

@@ -36,6 +36,10 @@ class Heads:
         return (self.queries + 2 * self.kv) * self.size
 
 
+def interpreted(ops):
+    return ops.name == "cuda" and not GPU
+
+
 def activations(ops, rows, columns, spread=1.0):
     return (torch.randn(rows, columns) * spread).to(ops.activation_dtype)
 
@@ -55,12 +59,6 @@ def strided(x: Tensor, device: torch.device) -> Tensor:
     """A copy of `x` as some columns of a wider matrix, whose other columns are NaN."""
     wide = torch.full((len(x), x.shape[1] + 48), torch.nan, dtype=x.dtype, device=device)
     return wide[:, 16:-32].copy_(x)
-
-
-def page_pool(pages: int, heads: Heads, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Three layers of unwritten pages. `pool[:, layer]` is one layer's `kv`."""
-    shape = (pages, 3, heads.kv, 2, heads.page_size, heads.size)
-    return torch.full(shape, torch.nan, dtype=dtype, device=device)
 
 
 def shuffled_tables(lengths: Sequence[int], page_size: int) -> list[list[int]]:
@@ -129,7 +127,7 @@ def with_kv_format(ops, kv_format):
 
 
 def unwritten_pages(ops, pages: int, heads: Heads) -> Tensor:
-    """As `page_pool`, in any format. Bytes of 255 are NaN as scales, and as fp8 codes."""
+    """Three layers of NaN, which bytes of 255 are too. `pool[:, layer]` is one layer's `kv`."""
     shape = (pages, 3, heads.kv, 2, heads.page_size, ops.kv_width(heads.size))
     fill = 255 if ops.kv_format else torch.nan
     return torch.full(shape, fill, dtype=ops.kv_dtype, device=ops.device)

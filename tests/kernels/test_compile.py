@@ -2,9 +2,9 @@
 
 import json
 import os
-import subprocess
 import sys
 from functools import cache
+from subprocess import PIPE, Popen
 
 import pytest
 
@@ -15,24 +15,18 @@ from tests.kernels.builds import MODELS
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227}
 HALVES = ("bfloat16", "float16")
 QUICK = [("llama-8b", "bfloat16", 90), ("deepseek", "bfloat16", 90), ("llama-fp8", "float16", 80)]
+# Chips before sm_90 share their tiles, so each head size meets only one or two of them.
 WIDE = [
-    *(
-        (model, "bfloat16", chip)
-        for model in MODELS
-        if MODELS[model].plain
-        for chip in (80, 86, 90)
-    ),
-    *(
-        (model, "bfloat16", 86)
-        for model in ("deepseek", "gemma-int8", "smollm-int4", "mixtral-int4")
-    ),
-    *(
-        (model, "bfloat16", 90)
-        for model in ("deepseek-shard-fp8", "llama-int4", "llama-int8", "llama-lora")
-    ),
-    *(("llama-8b", "float16", chip) for chip in (80, 89, 90)),
+    *((model, "bfloat16", 90) for model in MODELS if MODELS[model].plain),
+    *((model, "bfloat16", 90) for model in ("llama-int4", "llama-int8", "llama-lora")),
+    *((model, "bfloat16", 86) for model in ("llama-405b", "phi-mini", "tiny", "deepseek")),
+    *((model, "bfloat16", 86) for model in ("gemma-int8", "smollm-int4", "mixtral-int4")),
+    ("deepseek-shard-fp8", "bfloat16", 90),
+    ("smollm-135m", "bfloat16", 80),
+    ("llama-8b", "float16", 90),
     ("gemma-9b", "float16", 89),
-    *((model, "float32", chip) for model in ("llama-8b", "gemma-9b") for chip in (86, 90)),
+    ("llama-8b", "float32", 90),
+    ("gemma-9b", "float32", 86),
 ]
 
 
@@ -45,18 +39,31 @@ def over(keep=lambda model, dtype, chip: True):
     return pytest.mark.parametrize("target", targets, ids=lambda t: "{}-{}-sm{}".format(*t))
 
 
-@cache
-def builds(target):
+@pytest.fixture(scope="module")
+def compile_for():
+    """One process compiles every target, so what they have in common is done once."""
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     environment["TRITON_DISABLE_LINE_INFO"] = "1"  # The code is the same, and comes sooner.
-    command = [sys.executable, "-m", "tests.kernels.builds", *map(str, target)]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
+    command = [sys.executable, "-m", "tests.kernels.builds"]
+    with Popen(command, env=environment, stdin=PIPE, stdout=PIPE, text=True) as compiler:
+
+        @cache
+        def ask(target):
+            print(*target, file=compiler.stdin, flush=True)
+            return json.loads(compiler.stdout.readline())
+
+        yield ask
 
 
-def named(target, *names):
-    found = [build for build in builds(target) if build["name"] in names]
+@pytest.fixture
+def builds(compile_for, target):
+    found = compile_for(target)
+    assert isinstance(found, list), found
+    return found
+
+
+def named(builds, *names):
+    found = [build for build in builds if build["name"] in names]
     assert {build["name"] for build in found} == set(names)
     return found
 
@@ -66,18 +73,18 @@ def loops_over(build, prefix):
 
 
 @over()
-def test_every_variant_fits_in_shared_memory(target):
-    assert max(build["shared_bytes"] for build in builds(target)) <= SHARED_KIB[target[2]] * 1024
+def test_every_variant_fits_in_shared_memory(builds, target):
+    assert max(build["shared_bytes"] for build in builds) <= SHARED_KIB[target[2]] * 1024
 
 
 @over()
-def test_one_mixed_step_compiles_all_that_any_step_launches(target):
-    assert [build["name"] for build in builds(target) if build["late"]] == []
+def test_one_mixed_step_compiles_all_that_any_step_launches(builds):
+    assert [build["name"] for build in builds if build["late"]] == []
 
 
 @over(lambda model, dtype, chip: dtype in HALVES and chip == 90)
-def test_no_loop_spills_registers(target):
-    for build in builds(target):
+def test_no_loop_spills_registers(builds, target):
+    for build in builds:
         if MODELS[target[0]].latent and build["name"] in ("decode", "prefill"):
             # 64 rows of sums take half the registers, and a few addresses are read back.
             assert not loops_over(build, "STL") and build["spilled_bytes"] <= 256, build["name"]
@@ -88,15 +95,15 @@ def test_no_loop_spills_registers(target):
 
 
 @over(lambda model, dtype, chip: dtype in HALVES)
-def test_attention_uses_the_matrix_units(target):
-    assert loops_over(*named(target, "decode"), ("HMMA", "HGMMA"))
-    for build in named(target, "prefill", *[] if MODELS[target[0]].latent else ["attend_together"]):
+def test_attention_uses_the_matrix_units(builds, target):
+    assert loops_over(*named(builds, "decode"), ("HMMA", "HGMMA"))
+    for build in named(builds, "prefill", *[] if MODELS[target[0]].latent else ["attend_together"]):
         assert loops_over(build, "HGMMA" if target[2] == 90 else "HMMA"), build["name"]
 
 
 @over(lambda model, dtype, chip: dtype in HALVES)
-def test_attention_copies_pages_16_bytes_at_a_time_while_it_computes(target):
-    for build in named(target, "decode", "prefill"):
+def test_attention_copies_pages_16_bytes_at_a_time_while_it_computes(builds, target):
+    for build in named(builds, "decode", "prefill"):
         # A block of these models' heads does not hold 16 bytes for each thread.
         width = "LDGSTS" if target[0] in ("tiny", "smollm-int4") else ".128"
         assert any(width in copy for copy in loops_over(build, "LDGSTS")), build["name"]
@@ -104,8 +111,8 @@ def test_attention_copies_pages_16_bytes_at_a_time_while_it_computes(target):
 
 
 @over(lambda model, dtype, chip: not model.plain)
-def test_products_copy_all_that_they_read_ahead_of_the_matrix_units(target):
-    found = [build for build in builds(target) if build["name"].startswith("multiply")]
+def test_products_copy_all_that_they_read_ahead_of_the_matrix_units(builds):
+    found = [build for build in builds if build["name"].startswith("multiply")]
     assert found
     for build in found:
         assert loops_over(build, ("HMMA", "HGMMA")), build["name"]
@@ -114,13 +121,14 @@ def test_products_copy_all_that_they_read_ahead_of_the_matrix_units(target):
 
 
 @over(lambda model, dtype, chip: model == MODELS["llama-8b"] and dtype in HALVES and chip == 90)
-def test_row_kernels_move_16_bytes_at_a_time(target):
-    for build in named(target, "rms_norm", "head_norm", "gate", "rope_and_store"):
+def test_row_kernels_move_16_bytes_at_a_time(builds):
+    for build in named(builds, "rms_norm", "head_norm", "gate", "rope_and_store"):
         narrow = {access for access in build["memory_accesses"] if ".v4." not in access}
         assert narrow <= {"ld.global.b32"}, build["name"]  # Positions and slots.
 
 
-def test_three_decode_programs_share_an_h100_processor():
-    (decode,) = named(("llama-8b", "bfloat16", 90), "decode")
+@over(lambda model, dtype, chip: (model, dtype, chip) == (MODELS["llama-8b"], "bfloat16", 90))
+def test_three_decode_programs_share_an_h100_processor(builds):
+    (decode,) = named(builds, "decode")
     assert 3 * (decode["shared_bytes"] + 1024) <= 228 * 1024
     assert 3 * 128 * decode["registers"] <= 65536

@@ -10,16 +10,20 @@ triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
 
-from engine_kernels.cuda import CudaOps, codes, products  # noqa: E402
+from engine_kernels.cuda import CudaOps, codes, products, rope_store  # noqa: E402
 from engine_kernels.cuda.tiling import Chip  # noqa: E402
 from engine_kernels.weights import Quantized, widen  # noqa: E402
 from tests.kernels.operands import (  # noqa: E402
     CPU,
     GPU,
     REFERENCE,
+    Heads,
     activations,
     assert_close,
     make_batch,
+    rope_table,
+    unwritten_pages,
+    with_kv_format,
 )
 
 EVERY_WORD = torch.arange(-(2**15), 2**15, dtype=torch.int32).short()
@@ -148,6 +152,23 @@ def test_scales_too_small_for_float16_keep_their_precision(ops):
 def test_int4_takes_no_more_room_than_its_codes_and_a_little(ops, group):
     packed = ops.pack(some_int4(64, 2048, group))
     assert sum(tensor.nbytes for tensor in packed.tensors) * 8 / (64 * 2048) < 4.52
+
+
+@pytest.mark.skipif(GPU, reason="every test then has programs of the real size")
+@pytest.mark.parametrize(
+    ("size", "kv_format"), [(16, None), (80, None), (256, None), (48, "int4"), (128, "fp8")]
+)
+def test_pages_are_the_same_however_many_heads_a_program_stores(ops, monkeypatch, size, kv_format):
+    """Other tests give the interpreter large programs. Those of the real size part mid-token."""
+    ops, heads, tokens = with_kv_format(ops, kv_format), Heads(3, 2, size), 3 + 512 // size
+    qkv, rope = activations(ops, tokens, heads.qkv_width), rope_table(tokens, size).to(ops.device)
+    batch, results = make_batch([(0, tokens)], [[2, 0, 1]], 16, ops.device), []
+    for numbers in (rope_store.NUMBERS_PER_PROGRAM, 2**13):
+        monkeypatch.setattr(rope_store, "NUMBERS_PER_PROGRAM", numbers)
+        pool = unwritten_pages(ops, 3, heads)
+        queries = ops.rope_and_store(qkv.to(ops.device, copy=True), rope, pool[:, 1], batch)
+        results.append((queries, pool))
+    torch.testing.assert_close(*results, atol=0, rtol=0, equal_nan=True)
 
 
 def test_sorting_more_choices_than_a_program_reads_at_once(ops):

@@ -4,12 +4,14 @@ import pytest
 import torch
 
 from engine_kernels.cpu import CpuOps
+from engine_kernels.reference import ReferenceOps
 from tests.kernels.operands import (
     CPU,
     PADDING,
     REFERENCE,
     activations,
     assert_close,
+    interpreted,
     make_batch,
     rope_table,
     shuffled_tables,
@@ -51,7 +53,9 @@ def check_latent_attention(ops, spans, *shape):
     pool, results = sequences.pool, []
     for backend, kv in (REFERENCE, pool[:, 1].to(CPU, copy=True)), (ops, pool[:, 1]):
         if earlier := {index: (0, start) for index, (start, _) in enumerate(spans) if start > 0}:
-            sequences.store(backend, kv, earlier)
+            # Triton lays slots out as the reference does, and interprets a program for each.
+            writer = ReferenceOps(CPU, ops.kv_dtype) if interpreted(backend) else backend
+            sequences.store(writer, kv, earlier)
         results.append(sequences.attend(backend, kv, dict(enumerate(spans))))
     expected, (rotated, out) = results
 
@@ -79,7 +83,7 @@ def test_latent_attention_over_a_mixed_batch(ops, shape):
 @pytest.mark.parametrize(
     ("spans", "shape"),
     [
-        pytest.param([(70, 71), PADDING], (16, 512, 64), id="real-size"),
+        pytest.param([(70, 71), PADDING, (0, 2)], (16, 512, 64), id="real-size"),
         pytest.param([PADDING, PADDING], (4, 32, 16), id="only-padding"),
         pytest.param([(1500, 1501), (63, 64), (64, 65)], (4, 32, 16), id="long", marks=full),
         pytest.param([(130, 131), (3, 6)], (128, 512, 64), id="most-heads", marks=full),

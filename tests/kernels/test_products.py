@@ -1,4 +1,4 @@
-"""Matrix products with biases, by groups, by heads and on quantized weights."""
+"""Matrix products: plain, with biases, by groups, by heads and on quantized weights."""
 
 import pytest
 import torch
@@ -18,6 +18,26 @@ def groups_of(sizes, spare, device):
     choices = [group for group, size in enumerate(sizes) for _ in range(size)] + [-1] * spare
     groups = REFERENCE.group(torch.tensor(choices, dtype=torch.int32)[:, None], len(sizes))
     return Groups(*(part.to(device) for part in (groups.starts, groups.sources, groups.places)))
+
+
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"), [(1, 64, 64), (3, 1, 16), (7, 257, 80), (70, 131, 576)]
+)
+def test_linear(ops, rows, outputs, inputs):
+    weight = some_weight(ops, outputs, inputs)
+    x = activations(ops, rows, inputs)
+    expected = REFERENCE.linear(x.float(), REFERENCE.pack(weight)).to(x.dtype)
+    assert_close(ops.linear(strided(x, ops.device), ops.pack(weight)), expected)
+
+
+def test_embed_reads_a_copy_of_the_weight_in_the_weight_dtype(ops):
+    weight = torch.randn(131, 48)
+    tokens = [130, 0, 17, 17, 64, 129]
+    expected = weight[tokens].to(ops.weight_dtype).to(ops.activation_dtype)
+    table = ops.pack(weight)
+    weight.zero_()
+    assert (table.outputs, table.inputs) == (131, 48)
+    assert torch.equal(ops.embed(table, staged(tokens, torch.int32, ops.device, 1)).cpu(), expected)
 
 
 @pytest.mark.parametrize(("rows", "outputs"), [(1, 64), (9, 131)])

@@ -1,9 +1,36 @@
-"""The small operations on rows that only some families need, against the reference."""
+"""The operations that treat each row by itself, against the reference."""
 
 import pytest
 import torch
 
 from tests.kernels.operands import REFERENCE, activations, assert_close, staged, strided
+
+
+def test_take(ops):
+    x = activations(ops, 9, 80)
+    rows = [8, 0, 3, 3]
+    taken = ops.take(strided(x, ops.device), staged(rows, torch.int32, ops.device, 1))
+    assert torch.equal(taken.cpu(), x[rows])
+
+
+@pytest.mark.parametrize("adding", [False, True])
+@pytest.mark.parametrize(("rows", "width"), [(1, 16), (5, 576), (3, 4096), (2, 5120)])
+def test_rms_norm(ops, rows, width, adding):
+    x, weight = activations(ops, rows, width, spread=300), torch.randn(width)
+    add = activations(ops, rows, width, spread=300) if adding else None
+    if rows > 1:
+        x[1] /= 1e5  # Small enough for eps to matter.
+    ours = strided(x, ops.device)
+    out = ops.rms_norm(ours, weight.to(ops.device), 1e-5, add.to(ops.device) if adding else None)
+    assert_close(out, REFERENCE.rms_norm(x, weight, 1e-5, add))
+    assert torch.equal(ours.cpu(), x)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 16), (5, 1536), (2, 2064)])
+def test_silu_mul(ops, rows, width):
+    x = activations(ops, rows, 2 * width, spread=3)
+    x[0, :2] = torch.tensor([-200.0, 200.0])
+    assert_close(ops.silu_mul(strided(x, ops.device)), REFERENCE.silu_mul(x))
 
 
 def test_put(ops):

@@ -10,6 +10,9 @@ multiple of 16, or a pointer gains or loses 16-byte alignment, so each kernel op
 all arguments that change from step to step. Only activations and pages are expected to stay
 aligned, which their sizes ensure. Where a step's size chooses among kernels, the first call
 compiles them all.
+
+Launches also pass `enable_fp_fusion`, because newer releases of Triton no longer fuse a multiply
+with an add unless asked.
 """
 
 from collections.abc import Sequence

@@ -1,0 +1,58 @@
+"""The tests that run before anything is timed, cut into pieces that can compile side by side."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+PROJECT = Path(__file__).parents[2]
+_TEST_SECONDS = 300
+
+Checks = dict[str, tuple[str, str]]
+"""By name: a path, and what pytest's -k selects there."""
+
+_KERNELS: Checks = {
+    f"{name} in {dtype}": (f"tests/kernels/test_{file}.py", f"cuda-{dtype} and {selection}")
+    for dtype in ("bfloat16", "float16")
+    for name, file, selection in (
+        ("mixed batches", "attention", "mixed_batch"),
+        ("attention", "attention", "not mixed_batch"),
+        ("sampling", "sampling", "test"),
+        ("rows", "rows", "test"),
+        ("routing", "routing", "test"),
+        ("products", "products", "not linear_on"),
+        ("quantized products", "products", "test_linear_on"),
+        ("quantized experts", "products", "grouped_linear_on"),
+        ("latent attention", "latent", "test"),
+        ("quantized KV", "quantized_kv", "test"),
+        ("shared prefixes", "shared_prefix", "test"),
+    )
+}
+_FEATURES: Checks = {
+    f"{name} under graphs": ("tests/gpu", f"each_feature and {name}")
+    for name in ("experts", "latents", "int4", "fp8")
+}
+
+ON_A_GPU: Checks = {
+    **_KERNELS,
+    "unpacking and splitting": ("tests/kernels/test_cuda.py", "test"),
+    **_FEATURES,
+    "samples of one prompt": ("tests/gpu", "samples"),
+    "a random model against transformers": ("tests/gpu", "transformers"),
+    "graphs against eager steps": ("tests/gpu", "graphs_match"),
+    "tier round trips under load": ("tests/gpu", "tiers"),
+}
+IN_A_REHEARSAL = {
+    name: ON_A_GPU[name] for name in ("rows in float16", "graphs against eager steps")
+}
+
+
+def run_tests(path: str, selection: str) -> float:
+    """The number of tests that passed. Raises if any failed."""
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", path, "-k", selection]
+    result = subprocess.run(
+        command, cwd=PROJECT, capture_output=True, text=True, timeout=_TEST_SECONDS
+    )
+    if result.returncode:
+        print(result.stdout[-6000:], result.stderr[-2000:], file=sys.stderr)
+        raise RuntimeError(result.stdout.strip().rpartition("\n")[2])
+    return float(result.stdout.rpartition(" passed")[0].split()[-1])
