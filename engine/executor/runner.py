@@ -88,12 +88,14 @@ class Runner:
         sequences = max(1, min(self._limits.max_sequences, tokens - 1))
         counts = _split(tokens, sequences, self._limits.max_model_len)
 
-        def stage(recipe: Recipe) -> Step:
+        def stage(recipe: Recipe, counts: list[int] = counts) -> Step:
             return self.stage(
                 [Chunk(0, 0, [0] * n, pages, recipe, self.model.samples) for n in counts]
             )
 
         self.run(stage(Recipe())).result()
+        if 1 not in counts:  # a lone sequence cannot prefill and decode in one step
+            self.run(stage(Recipe(), [1])).result()
         steered, edits = stage(Recipe(steering=Steering(top_logprobs=1))), self.new_edits()
         for row in range(sequences):
             edits.restrict(row, edits.mask_of([0]))
