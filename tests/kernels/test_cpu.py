@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from numba import int64
 
-from engine_kernels.cpu import CpuOps
+from engine_kernels.cpu import CpuOps, compiler
 from engine_kernels.weights import Quantized, widen
 from tests.support.weights import some_quantized
 
@@ -110,6 +111,27 @@ def test_interposed_work_keeps_its_place_and_a_fault_leaves_no_thread_waiting(th
         raise ZeroDivisionError
     assert seen == [1, 2**8, 2**11, 2**28]
     assert ops._team.others.submit(int).result(30) == 0
+
+
+def doubled(number):
+    return 2 * number
+
+
+@pytest.mark.parametrize("trouble", ["in the way", "emptied", "scrambled"])
+def test_kernels_compile_whatever_has_become_of_their_folder(
+    tmp_path, monkeypatch, caplog, trouble
+):
+    folder = tmp_path / "kernels/digest"
+    monkeypatch.setattr(compiler, "_cache_folder", lambda _: str(folder))
+    if trouble == "in the way":
+        folder.parent.touch()
+    else:
+        compiler.compile_function(doubled, int64(int64))
+        for path in folder.rglob("*.nb?"):
+            path.write_bytes(b"" if trouble == "emptied" else b"\0" * 100)
+    assert compiler.compile_function(doubled, int64(int64)).ctypes(21) == 42
+    assert "Compiling kernels afresh" in caplog.text
+    assert not folder.exists()
 
 
 on_x86 = pytest.mark.skipif(os.uname().machine != "x86_64", reason="builds for other x86 CPUs")

@@ -3,8 +3,12 @@
 import functools
 import hashlib
 import inspect
+import logging
+import pickle
 import re
+import shutil
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,6 +19,8 @@ from numba import types
 
 from engine_kernels.cpu.vectors import BFLOAT16, FLOAT16
 from engine_kernels.folders import user_cache
+
+log = logging.getLogger("kvtier")
 
 Pointer = Any
 """What a tensor operand is inside a kernel: the address of its first element."""
@@ -45,11 +51,24 @@ def compile_kernel(kernel: Callable[..., None], operands: tuple[object, ...]) ->
 
 
 def compile_function(function: Callable[..., Any], signature: Any) -> Any:
-    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _cache_folder(function.__module__)
+    """A folder that cannot be written, or that holds damaged code, costs only time."""
+    folder = Path(_cache_folder(function.__module__))
+    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
     try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()  # or Numba would choose another by itself
         return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+    except (OSError, EOFError, pickle.UnpicklingError):
+        _warn_of(folder.parent)
+        shutil.rmtree(folder, ignore_errors=True)
+        return numba.cfunc(signature, **_OPTIONS)(function)
     finally:
         numba.config.CACHE_DIR = usual
+
+
+@functools.cache
+def _warn_of(folder: Path) -> None:
+    log.warning("Compiling kernels afresh, since %r is damaged or cannot be written", str(folder))
 
 
 @functools.cache
