@@ -127,7 +127,7 @@ async def test_new_weights_reach_all_and_one_that_refuses_is_restarted(replicas,
 
 async def test_replicas_are_added_and_removed_while_serving(replicas, cores, monkeypatch):
     monkeypatch.setattr(lifecycle, "DRAIN_SECONDS", 0)
-    async with replicas(routing="round-robin") as engine:
+    async with replicas(routing="round-robin", max_num_seqs=8, max_queued=1) as engine:
         group = engine._front.cores
         expected = await ask(engine, prompt(50), LONG)
         assert await disturbed(engine, lambda: group.remove(1)) == expected
@@ -135,7 +135,9 @@ async def test_replicas_are_added_and_removed_while_serving(replicas, cores, mon
             with pytest.raises(InvalidRequest, match=cause):
                 await group.remove(replica)
 
+        assert engine._front.max_requests == 8 + 1
         assert await group.add(prefill=False) == 1
+        assert engine._front.max_requests == 2 * 8 + 1
         monkeypatch.setattr(lifecycle, "DRAIN_SECONDS", 60)
         assert await disturbed(engine, lambda: group.remove(1)) == expected
         assert busy(cores) == 1  # it had time to finish there

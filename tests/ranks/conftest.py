@@ -10,6 +10,7 @@ from engine.cluster.ranks import leader
 from engine.cluster.ranks.messages import Handler, ToRank
 from engine.cluster.ranks.rank import Rank
 from engine.executor.cpu_device import CpuDevice
+from engine.executor.device import Device
 
 
 def carried(message, kinds):
@@ -42,11 +43,18 @@ def ranks(monkeypatch):
             started.append(InProcess(incoming, inbox))
             return started[-1]
 
-    def capture_as_on_a_gpu(device, work, capture=CpuDevice.capture):
-        """That runs the step first, so ranks that capture different graphs would hang."""
-        work()
-        return capture(device, work)
-
     monkeypatch.setattr(leader, "Child", Spawner)
-    monkeypatch.setattr(CpuDevice, "capture", capture_as_on_a_gpu)
     return started
+
+
+@pytest.fixture
+def gpu_captures(monkeypatch):
+    """A GPU runs a step before it captures it, so ranks that capture different graphs hang."""
+    record = CpuDevice.capture
+
+    def capture(device, work):
+        work()
+        return record(device, work)
+
+    monkeypatch.setattr(CpuDevice, "capture", capture)
+    monkeypatch.setattr(CpuDevice, "repeated_tokens", Device.repeated_tokens)

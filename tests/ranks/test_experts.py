@@ -38,6 +38,7 @@ async def test_each_experts_load_is_that_of_the_tokens_sent_to_it(tmp_path):
         assert stats[str(layer)] == ExpertStats(tokens, [1] * 4, by_rank)
 
 
+@pytest.mark.usefixtures("gpu_captures")
 async def test_copies_from_a_file_share_the_load_and_follow_an_update(tmp_path):
     model, later = lopsided(), lopsided(seed=1)
     (file := tmp_path / "copies.json").write_bytes(b'\xef\xbb\xbf{"1":\r\n[[], [1, 0]]}\r\n')

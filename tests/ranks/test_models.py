@@ -73,6 +73,7 @@ async def test_a_rank_holds_only_its_shard_and_knows_the_whole_digest(tiny, rank
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("gpu_captures")
 async def test_adapters_are_split_with_their_modules(tmp_path, family, layout):
     model = make_model(family, **{"first_k_dense_replace": 2} if family == "deepseek_v3" else {})
     names = {name.rpartition(".")[2] for name, _ in model.named_modules() if "_proj" in name}
