@@ -11,6 +11,7 @@ from engine import messages as m
 from engine.actors.mailbox import Address
 from engine.commands import Commands
 from engine.errors import InvalidRequest
+from engine.models.files import path_of
 from engine.params import Broadcast
 from engine.validation import checked
 
@@ -80,7 +81,7 @@ class Rollouts:
         if isinstance(source, Broadcast):
             return m.ReceiveWeights(checked(source, Broadcast))
         if isinstance(source, str | os.PathLike):
-            return m.LoadWeights(str(Path(source).expanduser().absolute()))
+            return m.LoadWeights(str(path_of(source)))
         # A file carries them to the core, and to its successor if it dies.
         descriptor, path = tempfile.mkstemp(".safetensors", "kvtier-weights-")
         os.close(descriptor)

@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from benchmarks.gpu.setup import Setup
 from engine.actors.tier_setup import pin_arena
 from engine.config import make_config
-from engine.executor.loading import open_device
+from engine.executor.backends import open_device
 from engine_kernels.ops import Batch
 from tiers.arena import Arena
 from tiers.transfers import Transfers

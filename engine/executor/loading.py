@@ -1,34 +1,28 @@
 """From settings and a model folder to a runner that is ready for its first step."""
 
-import os
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
-import torch
 
 from engine.config import EngineConfig, format_size
 from engine.errors import EngineError
-from engine.executor.cuda_device import CudaDevice
-from engine.executor.device import Device
+from engine.executor.backends import open_device
+from engine.executor.device import Device, Stream
 from engine.executor.inputs import Limits
-from engine.executor.inserts import Inserts
+from engine.executor.resident import Resident, Stage
 from engine.executor.runner import Runner
-from engine.executor.speculation.drafter import Drafter
 from engine.executor.speculation.opening import open_drafter, with_room_for_drafts
 from engine.executor.speculation.speculator import Speculator
 from engine.executor.steward import Steward
 from engine.messages import STEPS_IN_FLIGHT, ModelFacts
-from engine.models.adapters.bank import Bank
 from engine.models.config import read_config
 from engine.models.layout import ROUTES
-from engine.models.opening import Opened, open_model
+from engine.models.opening import Opened, Opener
 from engine.models.shard import WHOLE, Shard
 from engine.models.updates import LiveWeights
-from engine_kernels.ops import Ops
-from engine_kernels.weights import Format
 
 _MAX_PAGES = 1 << 20  # beyond this, a tiny model's bookkeeping would outweigh its pages
 
@@ -47,148 +41,109 @@ class Loaded(NamedTuple):
 
 
 def load(
-    config: EngineConfig,
+    settings: EngineConfig,
     folder: Path,
     device: Device | None = None,
     shard: Shard = WHOLE,
     make_steward: Callable[..., Steward] = Steward,
 ) -> Loaded:
-    model_config = read_config(folder, config.hf_overrides)
-    device = device or open_device(config, model_config.dtype)
-    ops, max_tokens = device.ops, config.max_num_batched_tokens or device.default_max_tokens
-    if (config.max_num_seqs or 0) > max_tokens:
-        raise EngineError(
-            f"max_num_seqs is more than max_num_batched_tokens, which is {max_tokens}"
-        )
-    max_sequences = min(config.max_num_seqs or device.default_max_sequences, max_tokens)
+    config = read_config(folder, settings.hf_overrides)
+    device = device or open_device(settings, config.dtype)
+    batch = _largest_batch(settings, device)
 
     began = time.time()
-    opened = open_model(config, model_config, ops, device.free_memory() * shard.devices, shard)
-    sharing, in_flight = not config.disable_cascade_attn, max(STEPS_IN_FLIGHT, config.pp)
-    limits = Limits(config.page_size, opened.length, max_sequences, max_tokens, sharing, in_flight)
-    drafter, opened = open_drafter(config, model_config, opened, device, limits)
-    rows = with_room_for_drafts(limits, device) if drafter else limits
-    weights, layout = LiveWeights(opened.loader), opened.model.layout(config.page_size)
-    identity = opened.model.identity | {
-        "dtype": str(ops.weight_dtype),
-        "kernels": ops.name,
-        "layout": shard.describe(layout),
-    }
-    narrowed = {"quantization": opened.loader.source.quantizer.identity, "kv": ops.kv_format}
-    identity |= {name: value for name, value in narrowed.items() if value}
+    room = device.free_memory() * shard.devices
+    opened = Opener(settings, config, device.ops, room, shard).open()
+    sharing, in_flight = not settings.disable_cascade_attn, max(STEPS_IN_FLIGHT, settings.pp)
+    limits = Limits(settings.page_size, opened.length, *batch, sharing, in_flight)
+    drafter, opened = open_drafter(settings, opened, device, limits)
+    weights = LiveWeights(opened.loader, opened.identity(settings.page_size))
 
     weighed = time.time()
-    bank = Bank(opened.loader, opened.model.hidden_size, config.max_loras)
-    inserts = Inserts(device, opened.model.hidden_size, bank, opened.tower)
-    graphs = opened.model.capturable and not config.enforce_eager and ops.name != "reference"
-    runner = _start_runner(config, opened, device, rows, bank, inserts, graphs, drafter)
-    steward = make_steward(device, runner, weights, bank, inserts, identity, graphs, drafter)
-    speculator = Speculator(drafter, rows.max_sequences) if drafter else None
-
-    seconds = {"imports and download": max(0, began - psutil.Process().create_time())}
-    seconds |= {"weights": weighed - began, "kernels and graphs": time.time() - weighed}
-    routed = any(region.name.startswith(ROUTES) for region in layout.regions)
-    facts = ModelFacts(
-        hidden_size=opened.model.hidden_size,
-        task=model_config.task,
-        labels=model_config.labels,
-        has_experts=any(shard.gather(routed, bool)),
-        sees=opened.tower is not None,
-        pipelined=config.pp > 1,
-    )
-    kinds = f"{config.quantization or ops.weight_dtype} weights, {ops.kv_format or ops.kv_dtype} KV"
-    summary = f"{opened.summary}; {ops.name} kernels on {device.description}, {kinds}"
-    drafting = "ngram" if config.speculate == "auto" else config.speculate
-    summary = summary.replace("torch.", "") + f", drafts by {drafting}" * bool(drafter)
-    return Loaded(
-        device, runner, limits, steward, steward.root, facts, summary, seconds, speculator
-    )
-
-
-def open_device(config: EngineConfig, saved_dtype: str) -> Device:
-    name = config.device
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() and config.kernels != "cpu" else "cpu"
-    dtype: str = config.dtype
-    if dtype == "auto":
-        dtype = "bfloat16" if saved_dtype == "bfloat16" else "float16"
-    kv_format = None if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
-    kinds = getattr(torch, dtype), kv_format
-    if name == "cpu":
-        from engine.executor.cpu_device import CpuDevice, limit_threads_to_quota
-
-        limit_threads_to_quota()
-        sharers = config.dp
-        if config.distributed_executor_backend == "mp":  # Ray gives each its own threads
-            sharers *= config.devices_per_replica
-            torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
-        ops = _backend(config.kernels, torch.device("cpu"), *kinds)
-        return CpuDevice(ops, sharers)
-    where = torch.device("cuda", torch.device(name).index or 0)
-    if where.index >= torch.cuda.device_count():
-        raise EngineError(f"device {name!r}: torch sees {torch.cuda.device_count()} CUDA devices")
-    if torch.cuda.get_device_capability(where) < (8, 0):
-        raise EngineError(f"device {name!r}: compute capability 8.0 or later is needed")
-    ops = _backend(config.kernels, where, *kinds)
-    return CudaDevice(ops, config.gpu_memory_utilization)
-
-
-def _backend(name: str, where: torch.device, dtype: torch.dtype, kv_format: Format | None) -> Ops:
-    """Each is imported only if chosen, since Numba and Triton are slow to import."""
-    name = where.type if name == "auto" else name
-    if name == "reference":
-        from engine_kernels.reference import ReferenceOps
-
-        return ReferenceOps(where, dtype, kv_format)
-    interpreted = os.environ.get("TRITON_INTERPRET") == "1" and dtype != torch.bfloat16
-    if name == "cuda" and (where.type == "cuda" or interpreted):
-        from engine_kernels.cuda import CudaOps
-
-        return CudaOps(where, dtype, kv_format)
-    if name == where.type:
-        from engine_kernels.cpu import CpuOps
-
-        return CpuOps(where, dtype, kv_format)
-    raise EngineError(f"kernels {name!r} cannot run on device {where.type!r} in {dtype}")
-
-
-def _start_runner(
-    config: EngineConfig,
-    opened: Opened,
-    device: Device,
-    limits: Limits,
-    bank: Bank,
-    inserts: Inserts,
-    graphs: bool,
-    drafter: Drafter | None,
-) -> Runner:
-    model, compute = opened.model, device.stream("compute")
+    compute, rows, speculator = device.stream("compute"), limits, None
     if drafter:
         drafter.start(compute)
+        rows = with_room_for_drafts(limits, device)
+        speculator = Speculator(drafter, rows.max_sequences)
+    resident = _move_in(opened, Stage(settings, device, rows, page_count=1), compute)
 
-    def start(page_count: int, tokens: int) -> Runner:
-        runner = Runner(model, device, compute, limits, page_count, bank, inserts)
-        if graphs:
-            runner.capture_graphs()
-        runner.warm_up(min(tokens, limits.max_tokens))
-        return runner
+    return Loaded(
+        device=device,
+        runner=resident.runner,
+        limits=limits,
+        steward=make_steward(resident, weights, drafter),
+        root=weights.root,
+        facts=_facts(settings, opened),
+        summary=_summary(settings, opened, device, drafts=bool(drafter)),
+        seconds={
+            "imports and download": max(0, began - psutil.Process().create_time()),
+            "weights": weighed - began,
+            "kernels and graphs": time.time() - weighed,
+        },
+        speculator=speculator,
+    )
 
-    def rehearse() -> Runner:
-        runner = start(1, limits.max_tokens)
+
+def _largest_batch(settings: EngineConfig, device: Device) -> tuple[int, int]:
+    """The most sequences in a step, and the most tokens."""
+    tokens = settings.max_num_batched_tokens or device.default_max_tokens
+    if (settings.max_num_seqs or 0) > tokens:
+        raise EngineError(f"max_num_seqs is more than max_num_batched_tokens, which is {tokens}")
+    return min(settings.max_num_seqs or device.default_max_sequences, tokens), tokens
+
+
+def _move_in(opened: Opened, trial: Stage, compute: Stream) -> Resident:
+    """With the pages that there is room for, which a device may learn from a rehearsal."""
+
+    def start(stage: Stage, tokens: int) -> Resident:
+        resident = Resident(opened, stage, compute)
+        resident.runner.warm_up(min(tokens, stage.limits.max_tokens))
+        return resident
+
+    def rehearse() -> Resident:
+        resident = start(trial, trial.limits.max_tokens)
         if opened.tower:
             compute(opened.tower.rehearse).result()
-        return runner
+        return resident
 
-    room = device.room_for_pages(rehearse)
-    page_bytes = model.layout(limits.page_size).page_bytes
-    if config.device_cache_tokens:
-        page_count = -(-config.device_cache_tokens // limits.page_size)
+    page_count = _page_count(opened, trial, trial.device.room_for_pages(rehearse))
+    return start(trial._replace(page_count=page_count), trial.device.warm_up_tokens)
+
+
+def _page_count(opened: Opened, stage: Stage, room: int) -> int:
+    """It is the same on all the model's devices."""
+    settings, shard, free = stage.settings, opened.loader.shard, stage.device.free_memory()
+    page_bytes = opened.model.layout(settings.page_size).page_bytes
+    if settings.device_cache_tokens:
+        count = -(-settings.device_cache_tokens // settings.page_size)
     else:
-        page_count = min(*opened.loader.shard.gather(room // page_bytes, int), _MAX_PAGES)
-    if page_count < 1:
-        lack = max(opened.loader.shard.gather(page_bytes - room, int))
+        count = min(*shard.gather(room // page_bytes, int), _MAX_PAGES)
+    if count < 1:
+        lack = max(shard.gather(page_bytes - room, int))
         raise EngineError(f"no memory is left for the KV cache: {format_size(lack)} too little")
-    if page_count * page_bytes > device.free_memory():
-        need, free = format_size(page_count * page_bytes), format_size(device.free_memory())
-        raise EngineError(f"device_cache_tokens needs {need}, and only {free} is free")
-    return start(page_count, device.warm_up_tokens)
+    if count * page_bytes > free:
+        need = format_size(count * page_bytes)
+        raise EngineError(f"device_cache_tokens needs {need}, and only {format_size(free)} is free")
+    return count
+
+
+def _facts(settings: EngineConfig, opened: Opened) -> ModelFacts:
+    regions = opened.model.layout(settings.page_size).regions
+    routed = any(region.name.startswith(ROUTES) for region in regions)
+    return ModelFacts(
+        hidden_size=opened.model.hidden_size,
+        task=opened.config.task,
+        labels=opened.config.labels,
+        has_experts=any(opened.loader.shard.gather(routed, bool)),
+        sees=opened.tower is not None,
+        pipelined=settings.pp > 1,
+    )
+
+
+def _summary(settings: EngineConfig, opened: Opened, device: Device, drafts: bool) -> str:
+    ops, published = device.ops, opened.config.fields.get("quantization_config")
+    weights = published["quant_method"] if published else settings.quantization or ops.weight_dtype
+    kinds = f"{weights} weights, {ops.kv_format or ops.kv_dtype} KV".replace("torch.", "")
+    summary = f"{opened.summary}; {ops.name} kernels on {device.description}, {kinds}"
+    drafter = "ngram" if settings.speculate == "auto" else settings.speculate
+    return f"{summary}, drafts by {drafter}" if drafts else summary

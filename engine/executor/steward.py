@@ -8,37 +8,23 @@ import torch
 
 from engine import messages as m
 from engine.errors import EngineError
-from engine.executor.device import Device
-from engine.executor.inserts import Inserts
-from engine.executor.runner import Runner
+from engine.executor.resident import Resident
 from engine.executor.speculation.drafter import Drafter
-from engine.models.adapters.bank import Bank
 from engine.models.broadcast import receive
 from engine.models.checkpoint import Safetensors
 from engine.models.updates import LiveWeights
-from tiers.keys import root_key
+from engine.recipe import Adapter
 
 log = logging.getLogger("kvtier")
 
 
 class Steward:
-    """Its calls block, and no step may be in flight. `identity` is all in a root but weights."""
+    """Its calls block, and no step may be in flight."""
 
-    def __init__(
-        self,
-        device: Device,
-        runner: Runner,
-        weights: LiveWeights,
-        bank: Bank,
-        inserts: Inserts,
-        identity: dict[str, str],
-        graphs: bool,
-        drafter: Drafter | None = None,
-    ) -> None:
-        self._drafter = drafter
-        self._device, self._runner, self._bank, self._inserts = device, runner, bank, inserts
-        self._weights, self._identity, self._graphs = weights, identity, graphs
+    def __init__(self, resident: Resident, weights: LiveWeights, drafter: Drafter | None) -> None:
+        self._resident, self._weights, self._drafter = resident, weights, drafter
         self._sources: list[Path] | None = None
+        """The files of updates that are still needed, oldest first. None before any update."""
         self._asleep = False
         self.place = 0, 1
         """Its index among its replica's devices, and their number. Each receives a broadcast."""
@@ -51,12 +37,12 @@ class Steward:
 
     @property
     def root(self) -> bytes:
-        return root_key(self._identity | {"weights": self._weights.digest})
+        return self._weights.root
 
     def holdings(self) -> m.Holdings:
         digest = None if self._sources is None else self._weights.digest
         sources = [str(path) for path in self._sources or ()]
-        return m.Holdings(dict(self._bank.adapters), digest, sources, self._asleep)
+        return m.Holdings(dict(self._resident.bank.adapters), digest, sources, self._asleep)
 
     def obey(self, order: m.Order) -> None:
         try:
@@ -83,30 +69,25 @@ class Steward:
     def _obey(self, order: m.Order) -> None:
         match order:
             case m.LoadAdapter(adapter):
-                moved: list[bool] = []
-                self._compute(lambda: moved.append(self._bank.load(adapter)))
-                if moved[0] and not self._asleep:
-                    self._capture()
+                self._load_adapter(adapter)
             case m.UnloadAdapter(number):
-                self._bank.unload(number)
+                self._resident.bank.unload(number)
             case m.LoadWeights(source):
                 self._load(Path(source))
             case m.ReceiveWeights(broadcast, (replica, replicas)):
                 rank, ranks = self.place
                 place = replica * ranks + rank, replicas * ranks
-                self._update(receive(broadcast, *place, self._device.ops.device), {})
+                self._update(receive(broadcast, *place, self._resident.device.ops.device), {})
             case m.Sleep() if not self._asleep:
-                self._runner.drop_graphs()
-                self._asleep = True
-                if self._drafter:
-                    self._drafter.sleep()
-                self._compute(self._sleep)
+                self._sleep()
             case m.Wake() if self._asleep:
-                self._compute(self._wake)
-                self._capture()
-                if self._drafter:
-                    self._drafter.wake()
-                self._asleep = False
+                self._wake()
+
+    def _load_adapter(self, adapter: Adapter) -> None:
+        moved: list[bool] = []
+        self._compute(lambda: moved.append(self._resident.bank.load(adapter)))
+        if moved[0] and not self._asleep:
+            self._capture()
 
     def _load(self, *sources: Path) -> None:
         checkpoint = Safetensors(*sources)
@@ -118,32 +99,34 @@ class Steward:
             self._compute(lambda: self._weights.update(tensors, files))
             sources = [path for path in self._sources or () if path not in files.values()]
             self._sources = [*sources, *dict.fromkeys(files.values())]
-        finally:
+        finally:  # one that fails half way has changed the weights too
             if self._weights.digest != before or self._sources is not None:
                 needed = self._weights.files
                 self._sources = [path for path in self._sources or () if path in needed]
             self._rebase_tower()
 
     def _rebase_tower(self) -> None:
-        if self._inserts.tower:
-            self._inserts.tower.rebase(self.root)
+        if self._resident.tower:
+            self._resident.tower.rebase(self.root)
 
     def _sleep(self) -> None:
-        for tensor in self._weights.tensors:
-            tensor.data = tensor.data.cpu()
-        self._device.release(self._runner.pages)
+        self._asleep = True
+        if self._drafter:
+            self._drafter.sleep()
+        self._compute(self._resident.release)
 
     def _wake(self) -> None:
-        self._device.reclaim(self._runner.pages)
-        for tensor in self._weights.tensors:
-            tensor.data = tensor.data.to(self._device.ops.device)
+        self._compute(self._resident.reclaim)
+        self._capture()
+        if self._drafter:
+            self._drafter.wake()
+        self._asleep = False
 
     def _capture(self) -> None:
-        if self._graphs:
-            self._runner.capture_graphs()
+        self._resident.capture()
 
     def _compute(self, work: Callable[[], None]) -> None:
-        self._runner.compute(work).result()
+        self._resident.runner.compute(work).result()
 
     def _attempt(self, what: str, work: Callable[..., None], *arguments: object) -> None:
         try:

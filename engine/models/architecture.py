@@ -11,8 +11,11 @@ Positive = Annotated[int, Meta(gt=0)]
 Width = Annotated[int, Meta(gt=0, multiple_of=16)]
 
 
-class Description(msgspec.Struct, frozen=True, omit_defaults=True):
-    """All of this enters page keys. A new field needs a default, so that old keys stay valid."""
+class Description(msgspec.Struct, frozen=True):
+    """All that differs from a default enters page keys, and so does the name of its field.
+
+    So that old keys stay valid, a new field needs a default, and no name or default may change.
+    """
 
 
 class Experts(Description, frozen=True):
@@ -55,10 +58,11 @@ class Architecture(Description, frozen=True):
     head_dim: Annotated[Width, Meta(le=256)]
     """With latent attention, the part of a head that is rotated."""
     rope: Rope
-    rms_norm_eps: float = 1e-6
+    rms_norm_eps: float
     tie_word_embeddings: bool = False
 
     prefix: str = "model."
+    """How the names of its tensors begin. The checkpoint tells this, and not the family."""
     fused: bool = False
     """Projections of one input are stored as one tensor."""
     qkv_bias: bool = False

@@ -95,7 +95,7 @@ class LatentAttention:
 
         def expansion(source: Source, of_keys: bool) -> Matrix:
             size = heads * (plain + latent.v_head_dim)
-            both = widen(source.quantizer.read(f"{module}.kv_b_proj", size, rank))
+            both = widen(source.weight(f"{module}.kv_b_proj", size, rank))
             both = both.unflatten(0, (heads, -1))[self._heads.span]
             return self._ops.stack(list(both[:, :plain].mT if of_keys else both[:, plain:]))
 
@@ -111,10 +111,8 @@ class LatentAttention:
     def __call__(self, x: Tensor, kv: Tensor, turn: Rotation, adapters: Groups | None) -> Tensor:
         ops, heads, rank = self._ops, self._heads.size, self._latent.kv_lora_rank
         compressed = self._compress(x, adapters)
-        latent, key = (
-            ops.rms_norm(compressed[:, :rank], self._norm, _LATENT_EPS),
-            compressed[:, rank:],
-        )
+        latent = ops.rms_norm(compressed[:, :rank], self._norm, _LATENT_EPS)
+        key = compressed[:, rank:]
         if self._narrow:
             narrow, norm = self._narrow
             x = ops.rms_norm(narrow(x, adapters), norm, _LATENT_EPS)

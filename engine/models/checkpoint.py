@@ -10,13 +10,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
+import msgspec
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from tqdm import tqdm
 
 from engine.errors import EngineError
-from engine.models.files import read_json
+from engine.models.files import path_of, read_json
 
 FLOATS = torch.bfloat16, torch.float16, torch.float32
 
@@ -28,12 +29,15 @@ _HASHERS = min(os.cpu_count() or 1, 8)
 
 
 class Checkpoint(ABC):
-    def __init__(self) -> None:
+    """If it is `hashed`, each tensor's digest is computed in the background as it is taken."""
+
+    def __init__(self, hashed: bool = True) -> None:
         self.taken: dict[str, tuple[Shape, Dtypes]] = {}
         self.files: dict[str, Path] = {}
         """Where each tensor is, if it is in a file."""
         self._skipped: tuple[str, ...] = ()
         self._watched: list[str] = []
+        self._hashed = hashed
         self._hashers = ThreadPoolExecutor(_HASHERS, "kvtier-digest")
         self._digests: dict[str, Future[bytes]] = {}
         self._hashing: deque[Future[bytes]] = deque()
@@ -95,6 +99,8 @@ class Checkpoint(ABC):
         return self._elsewhere | {name: digest.result() for name, digest in self._digests.items()}
 
     def _note(self, name: str, tensor: Tensor) -> None:
+        if not self._hashed:
+            return
         # Waiting for an earlier digest bounds how many tensors are alive at once.
         if len(self._hashing) == _HASHERS:
             self._hashing.popleft().result()
@@ -103,6 +109,7 @@ class Checkpoint(ABC):
 
 
 def _digest(name: str, tensor: Tensor) -> bytes:
+    """It enters page keys, so its form must not change."""
     digest = hashlib.sha256(f"{name} {tensor.dtype} {tuple(tensor.shape)}\n".encode())
     digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
     return digest.digest()
@@ -116,8 +123,8 @@ def joint_digest(digests: Mapping[str, bytes]) -> str:
 class Safetensors(Checkpoint):
     """The weights in some folders and files. Of two tensors with one name, the later counts."""
 
-    def __init__(self, *sources: Path) -> None:
-        super().__init__()
+    def __init__(self, *sources: Path, hashed: bool = True) -> None:
+        super().__init__(hashed)
         paths = [path for source in sources for path in _weight_files(source)]
         self.files = {name: path for path in paths for name in _open(path).keys()}  # noqa: SIM118
         self._progress = tqdm(
@@ -135,7 +142,7 @@ class Safetensors(Checkpoint):
     def mapped(self) -> dict[str, Tensor]:
         """All tensors at once, unchecked, with each file mapped only once."""
         opened = {path: _open(path) for path in set(self.files.values())}
-        return {name: opened[path].get_tensor(name) for name, path in self.files.items()}
+        return {name: _get(opened[path], path, name) for name, path in self.files.items()}
 
     def finish(self) -> dict[str, bytes]:
         self._progress.close()
@@ -153,8 +160,8 @@ class Safetensors(Checkpoint):
 
 class InMemory(Checkpoint):
     def __init__(self, tensors: Mapping[str, Tensor], hashed: bool = True) -> None:
-        super().__init__()
-        self._tensors, self._hashed = tensors, hashed
+        super().__init__(hashed)
+        self._tensors = tensors
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -165,33 +172,30 @@ class InMemory(Checkpoint):
     def _read(self, name: str, shape: Shape) -> Tensor:
         return self._tensors[name]
 
-    def _note(self, name: str, tensor: Tensor) -> None:
-        if self._hashed:
-            super()._note(name, tensor)
-
 
 class NoWeights(Checkpoint):
-    """Zeros, which only make room for an update."""
+    """Zeros, which only make room for an update. They have no digest, so nothing is served."""
+
+    def __init__(self) -> None:
+        super().__init__(hashed=False)
 
     def _read(self, name: str, shape: Shape) -> Tensor:
         return torch.zeros(shape, dtype=torch.bfloat16)
-
-    def _note(self, name: str, tensor: Tensor) -> None:
-        """They have no digest, so nothing is served from them."""
 
 
 class RandomWeights(Checkpoint):
     """The same random weights at every start and in any order, made on the device."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__()
+    def __init__(self, device: torch.device, dtype: torch.dtype, hashed: bool = True) -> None:
+        super().__init__(hashed)
         self._generator = torch.Generator(device)
         self._dtype = dtype
 
     def _read(self, name: str, shape: Shape) -> Tensor:
         self._generator.manual_seed(zlib.crc32(name.encode()))
         tensor = torch.empty(shape, dtype=self._dtype, device=self._generator.device)
-        mean, spread = (1.0, 0.1) if len(shape) == 1 else (0.0, shape[-1] ** -0.5)
+        mean = float(len(shape) == 1 and not name.endswith("bias"))  # 1 for a norm's scales
+        spread = 0.1 if len(shape) == 1 else shape[-1] ** -0.5
         return tensor.normal_(mean, spread, generator=self._generator)
 
     def _note(self, name: str, tensor: Tensor) -> None:
@@ -201,22 +205,29 @@ class RandomWeights(Checkpoint):
 
 def read_tensor(path: Path, name: str) -> Tensor:
     """The file is mapped only while the tensor lives, so loading does not double the memory."""
+    return _get(_open(path), path, name)
+
+
+def _get(file: safe_open, path: Path, name: str) -> Tensor:
     try:
-        return _open(path).get_tensor(name)
+        return file.get_tensor(name)
     except SafetensorError as error:
         raise EngineError(f"cannot read {path}: {error}") from None
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    if folder.is_file():
-        return [folder]
-    if (single := folder / "model.safetensors").exists():
-        return [single]
-    if shards := read_json(folder / "model.safetensors.index.json", required=False).get(
-        "weight_map"
-    ):
-        return [folder / name for name in sorted(set(shards.values()))]
-    raise EngineError(f"{folder} has no model.safetensors or model.safetensors.index.json")
+def _weight_files(source: Path) -> list[Path]:
+    """`source` is a file or a folder."""
+    for path in (source, source / "model.safetensors"):
+        if path_of(path).is_file():
+            return [path]
+    index = source / "model.safetensors.index.json"
+    if not path_of(index).is_file():
+        raise EngineError(f"{source} has no model.safetensors or {index.name}")
+    try:
+        shards = msgspec.convert(read_json(index).get("weight_map"), dict[str, str])
+    except msgspec.ValidationError:
+        raise EngineError(f"{index} has no weight_map of tensors to files") from None
+    return [source / name for name in sorted(set(shards.values()))]
 
 
 def _open(path: Path) -> safe_open:

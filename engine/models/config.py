@@ -1,5 +1,7 @@
 """A model's config.json, with the operator's overrides."""
 
+import copy
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -9,6 +11,9 @@ from engine.models.files import read_json
 
 Json = dict[str, Any]
 Task = Literal["generate", "embed", "score"]
+
+_INNER = "text_config", "rope_parameters", "rope_scaling", "full_attention"
+_OF_THE_WHOLE = "model_type", "architectures", "dtype", "torch_dtype", "tie_word_embeddings"
 
 
 @dataclass(frozen=True)
@@ -42,12 +47,18 @@ class ModelConfig:
         count = len(named) or self.fields.get("num_labels", 2)
         return [str(named.get(str(index), f"LABEL_{index}")) for index in range(count)]
 
+    def for_transformers(self) -> Json:
+        """A copy that it may change, with no word of quantization, which is our loader's job."""
+        return copy.deepcopy({k: v for k, v in self.fields.items() if k != "quantization_config"})
+
     def refusal(self, reason: object) -> EngineError:
         return EngineError(f"{self.folder / 'config.json'}: {reason}")
 
 
 def read_config(folder: Path, overrides: Json | None = None) -> ModelConfig:
-    return ModelConfig(folder, _overridden(read_json(folder / "config.json"), overrides or {}))
+    fields = _overridden(read_json(folder / "config.json"), overrides or {})
+    _check_heard(fields, overrides or {})
+    return ModelConfig(folder, fields)
 
 
 def _overridden(fields: Json, overrides: Json) -> Json:
@@ -57,3 +68,22 @@ def _overridden(fields: Json, overrides: Json) -> Json:
         both = isinstance(value, dict) and isinstance(fields.get(name), dict)
         merged[name] = _overridden(fields[name], value) if both else value
     return merged
+
+
+def _check_heard(fields: Json, overrides: Json) -> None:
+    """Refuse an override that would count for nothing, since a field elsewhere outranks it."""
+    for name, value in overrides.items():
+        for place, inner in _inner_parts(fields):
+            if name not in _OF_THE_WHOLE and inner.get(name, value) != value:
+                raise EngineError(f"hf_overrides: this config has {name} in {place}: set it there")
+    if overrides.get("rope_parameters") and fields.get("rope_scaling"):
+        raise EngineError("hf_overrides: this config has rope_scaling, and not rope_parameters")
+    if isinstance(text := overrides.get("text_config"), dict):
+        _check_heard(fields["text_config"], text)
+
+
+def _inner_parts(fields: Json) -> Iterator[tuple[str, Json]]:
+    for name in _INNER:
+        if isinstance(inner := fields.get(name), dict):
+            yield name, inner
+            yield from ((f"{name}.{place}", part) for place, part in _inner_parts(inner))

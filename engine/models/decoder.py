@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-import msgspec
 import torch
 from torch import Tensor
 
+from engine.models import identity
 from engine.models.architecture import Architecture
 from engine.models.attention import Attention, LatentAttention, Rotation
 from engine.models.layout import ROUTES, PageLayout, Region
@@ -99,7 +99,7 @@ class Decoder(Model):
     ) -> None:
         self.shape, self._ops, self._adapter_slots = shape, loader.ops, adapter_slots
         self.vocab_size, self.hidden_size = shape.vocab_size, shape.hidden_size
-        self.identity = {"architecture": msgspec.json.encode(shape, order="sorted").decode()}
+        self.identity = {"architecture": identity.of_description(shape)}
         self.multi_axis = bool(shape.rope.mrope_section)
         self.scores = head is not None and head[0] == "score"
         self._shard, self._words = loader.shard, loader.shard.words(shape.vocab_size)

@@ -19,8 +19,9 @@ class NotNative(EngineError):
 
 class Family(NamedTuple):
     describe: Callable[[Json], Json]
+    """From a config to the fields of `Architecture`. Raises ValueError for what it cannot run."""
     defaults: Json
-    """What a config means by leaving a field out."""
+    """What a config means by leaving a field out, where that is not what Llama's means."""
 
 
 def _llama(c: Json) -> Json:
@@ -121,6 +122,7 @@ def _deepseek_v3(c: Json) -> Json:
     }
 
 
+_LLAMA = {"rope_theta": 1e4, "max_position_embeddings": 2048, "rms_norm_eps": 1e-6}
 _WINDOW = {"sliding_window": 4096}
 _QWEN = _WINDOW | {"max_position_embeddings": 32768}
 _GEMMA = _WINDOW | {"head_dim": 256, "tie_word_embeddings": True, "max_position_embeddings": 8192}
@@ -150,7 +152,7 @@ def describe(config: ModelConfig, fields: Json, length: int | None) -> tuple[Arc
     """The decoder that `fields` define, and its context. `length` is the most that is served."""
     if not (family := FAMILIES.get(str(fields.get("model_type")))):
         raise NotNative(f"model_type {fields.get('model_type')!r} has no native description")
-    c = {"rope_theta": 1e4, "max_position_embeddings": 2048} | family.defaults | fields
+    c = _LLAMA | family.defaults | fields
     c = {name: value for name, value in c.items() if value is not None}
     try:
         heads = c["num_attention_heads"]

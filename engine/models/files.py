@@ -1,20 +1,31 @@
 """Finding a model's files, and reading its JSON."""
 
 import json
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from engine.errors import EngineError
+from engine.errors import EngineError, InvalidRequest
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "*.model", "*.py"]  # code runs only if trusted
 _WEIGHTS = ["model*.safetensors", "adapter_model.safetensors"]
 
 
+def path_of(name: str | PathLike[str]) -> Path:
+    """An absolute path that need not exist, but that can be asked whether it does."""
+    try:
+        path = Path(name).expanduser().absolute()
+        path.exists()
+    except (OSError, RuntimeError) as error:  # the second is for the home of an unknown user
+        cause = getattr(error, "strerror", error)
+        raise InvalidRequest(f"cannot read {str(name)!r}: {cause}") from None
+    return path
+
+
 def locate(name: str, weights: bool) -> Path:
     """The folder of a model, which is downloaded if `name` is a hub id."""
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        return folder.absolute()
+    if (folder := path_of(name)).is_dir():
+        return folder
     if folder.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise EngineError(f"there is no model folder at {name!r}")
 

@@ -1,6 +1,7 @@
 """Taking weights from a checkpoint to the device, in a way that can be done again in place."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from engine.errors import EngineError
 from engine.models.checkpoint import Checkpoint
 from engine.models.quantization import Quantizer
+from engine.models.quantization.published import take_spare
 from engine.models.shard import WHOLE, Part, Shard
 from engine_kernels.ops import Ops
 from engine_kernels.weights import Matrix, Weight, join_rows, take_columns, take_rows
@@ -22,13 +24,18 @@ Rows = Tensor | slice | None
 
 
 class Source(NamedTuple):
+    """What weights are made from: the model's checkpoint at first, and later an update."""
+
     checkpoint: Checkpoint
     quantizer: Quantizer
+
+    def weight(self, module: str, outputs: int, inputs: int) -> Weight:
+        return self.quantizer.read(self.checkpoint, module, outputs, inputs)
 
     def joined(self, outputs: Mapping[str, int], inputs: int | Part, rows: Rows = None) -> Weight:
         """The weights of these modules, one above the other, or some of their rows."""
         inputs = Part.of(inputs)
-        weights = {name: self.quantizer.read(name, n, inputs.whole) for name, n in outputs.items()}
+        weights = {name: self.weight(name, n, inputs.whole) for name, n in outputs.items()}
         return cut(weights, inputs, rows)
 
 
@@ -49,7 +56,10 @@ class Slot(NamedTuple):
     make: Callable[[Source], Tensor | Matrix]
 
     def refill(self, source: Source) -> None:
-        for old, new in zip(tensors_of(self.held), tensors_of(self.make(source)), strict=True):
+        olds, news = _tensors_of(self.held), _tensors_of(self.make(source))
+        if [old.shape for old in olds] != [new.shape for new in news]:
+            raise EngineError(f"tensor {self.names[0]!r} is not quantized as it was at the start")
+        for old, new in zip(olds, news, strict=True):
             old.copy_(new)
 
 
@@ -59,21 +69,25 @@ def stack_experts(ops: Ops, weights: list[Weight], module: str) -> Matrix:
     return ops.stack(weights)
 
 
-def tensors_of(held: Tensor | Matrix) -> list[Tensor]:
+def _tensors_of(held: Tensor | Matrix) -> list[Tensor]:
     return [held] if isinstance(held, Tensor) else held.tensors
 
 
+def _spare(name: str, source: Source) -> Tensor:
+    take_spare(source.checkpoint, name)
+    return torch.empty(0)
+
+
 class Loader:
+    """A model reads all its weights through this, which remembers how each was made."""
+
     def __init__(
-        self,
-        ops: Ops,
-        checkpoint: Checkpoint,
-        quantizer: Callable[[Checkpoint], Quantizer],
-        shard: Shard = WHOLE,
+        self, ops: Ops, checkpoint: Checkpoint, quantizer: Quantizer, shard: Shard = WHOLE
     ) -> None:
         self.ops = ops
-        self.shard = shard
         self.checkpoint = checkpoint
+        self.quantizer = quantizer
+        self.shard = shard
         self.slots: list[Slot] = []
         self.linears: list[Linear] = []
         """Those that an adapter may change."""
@@ -81,7 +95,6 @@ class Loader:
         """The `modules` of other devices."""
         self.twins: dict[str, str] = {}
         """Tensors that a checkpoint may hold as copies of others."""
-        self.source = Source(checkpoint, quantizer(checkpoint))
 
     @property
     def modules(self) -> dict[str, tuple[int, int]]:
@@ -92,20 +105,24 @@ class Loader:
             for module, outputs in linear.outputs.items()
         }
 
-    def source_of(self, checkpoint: Checkpoint) -> Source:
-        return Source(checkpoint, self.source.quantizer.over(checkpoint))
+    @property
+    def tensors(self) -> list[Tensor]:
+        """All that it has put on the device."""
+        return [tensor for slot in self.slots for tensor in _tensors_of(slot.held)]
 
     def hold(self, make: Callable[[Source], Held]) -> Held:
         """`make` must read only from the source that it is given, and keep none of it."""
         with self.checkpoint.watch() as names:
-            held = make(self.source)
+            held = make(Source(self.checkpoint, self.quantizer))
         self.slots.append(Slot(held, names, make))
         return held
 
     def finish(self) -> None:
         """Call this when the model has taken its tensors, and before the checkpoint finishes."""
-        quantizer = self.source.quantizer
-        quantizer.finish(chain(*self.shard.gather(quantizer.modules, list[str])))
+        modules = self.shard.gather(list(self.quantizer.modules), list[str])
+        self.quantizer.check_plan(chain(*modules))
+        for name in self.quantizer.spares(self.checkpoint):
+            self.hold(partial(_spare, name))  # so that an update may bring it too
         self.shard.complete(self)
 
     def matrix(self, module: str, outputs: int, inputs: int, rows: Rows = None) -> Matrix:

@@ -1,6 +1,6 @@
 """Choosing whose code runs a model, and loading it."""
 
-from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import msgspec
@@ -18,7 +18,7 @@ from engine.models.model import Model
 from engine.models.quantization import Quantizer
 from engine.models.shard import WHOLE, Shard
 from engine.recipe import Media, Recipe
-from engine.vision.families import Names, family_of
+from engine.vision.families import Family, Names, family_of, names_in
 from engine_kernels.ops import Ops
 from tiers.memory import return_freed_memory
 
@@ -35,6 +35,7 @@ class Tower(Protocol):
 
 
 class Opened(NamedTuple):
+    config: ModelConfig
     model: Model
     loader: Loader
     length: int
@@ -42,131 +43,138 @@ class Opened(NamedTuple):
     summary: str
     tower: Tower | None = None
 
-
-def open_model(
-    settings: EngineConfig, config: ModelConfig, ops: Ops, room: int, shard: Shard = WHOLE
-) -> Opened:
-    """`room` is the device's free memory."""
-    reason = "model_impl is transformers"
-    if settings.model_impl != "transformers":
-        try:
-            return _open_native(settings, config, ops, room, shard)
-        except NotNative as error:
-            if settings.model_impl == "native":
-                raise
-            reason = str(error)
-    if shard.devices > 1:
-        raise EngineError(f"{reason}, and transformers' code needs a tp and a pp of 1")
-    return _open_foreign(settings, config, ops, room, reason)
+    def identity(self, page_size: int) -> dict[str, str]:
+        """All that changes its KV, apart from its weights. These are the fields of a root key."""
+        loader, ops = self.loader, self.loader.ops
+        always = {
+            "dtype": str(ops.weight_dtype),
+            "kernels": ops.name,
+            "layout": loader.shard.describe(self.model.layout(page_size)),
+        }
+        narrowed = {"quantization": loader.quantizer.identity, "kv": ops.kv_format}
+        return self.model.identity | always | {name: how for name, how in narrowed.items() if how}
 
 
-def _open_native(
-    settings: EngineConfig, config: ModelConfig, ops: Ops, room: int, shard: Shard
-) -> Opened:
-    family, encoder, tower = family_of(config), None, None
-    fields = family.text_fields(config) if family else config.fields
-    shape, context = describe(config, fields, settings.max_model_len)
-    length = _length(settings, context)
-    if family and family.sees and not settings.language_model_only:
-        if shard.devices > 1:
+@dataclass(frozen=True)
+class Opener:
+    settings: EngineConfig
+    config: ModelConfig
+    ops: Ops
+    room: int
+    """The free memory of all the model's devices."""
+    shard: Shard = WHOLE
+    hashed: bool = True
+    """Whether its weights get a digest. Without one, they can only draft or be replaced."""
+
+    def open(self) -> Opened:
+        opened = self._choose()
+        opened.loader.finish()
+        return_freed_memory()
+        return opened
+
+    def _choose(self) -> Opened:
+        reason = "model_impl is transformers"
+        if self.settings.model_impl != "transformers":
+            try:
+                return self._native()
+            except NotNative as error:
+                if self.settings.model_impl == "native":
+                    raise
+                reason = str(error)
+        if self.shard.devices > 1:
+            raise EngineError(f"{reason}, and transformers' code needs a tp and a pp of 1")
+        return self._foreign(reason)
+
+    def _native(self) -> Opened:
+        config, family = self.config, family_of(self.config)
+        fields = family.text_fields(config) if family else config.fields
+        shape, context = describe(config, fields, self.settings.max_model_len)
+        length, summary = self._length(context), f"native {config.fields['model_type']}"
+        if family and family.sees and not self.settings.language_model_only:
+            return self._seeing(family, shape, length, summary)
+        loader = self._loader(shape.parameters)
+        names = names_in(loader.checkpoint.files, family)
+        loader.checkpoint.skip(*names.tower)
+        summary += " without its vision tower" if family else ""
+        return Opened(config, self._decoder(shape, loader, length, names), loader, length, summary)
+
+    def _seeing(self, family: Family, shape: Architecture, length: int, summary: str) -> Opened:
+        if self.shard.devices > 1:
             raise EngineError("a vision tower needs a tp and a pp of 1: set language_model_only")
         from engine.vision.encoders import encoder_of  # which imports transformers
         from engine.vision.tower import CachedTower
 
-        encoder = encoder_of(config, ops)
-        tower = CachedTower(encoder, settings, shape.hidden_size, length)
-    _check_room(settings, config, ops, shape.parameters, room - (encoder.size if encoder else 0))
-    loader = Loader(ops, _checkpoint(settings, config, ops), _quantizers(settings, config), shard)
-    names = family.names_in(loader.checkpoint.files) if family else Names(shape.prefix, ())
-    shape = msgspec.structs.replace(shape, prefix=names.decoder)
-    model = _decoder(settings, config, shape, loader, length, names.head)
-    if encoder:
+        encoder = encoder_of(self.config, self.ops)
+        loader = self._loader(shape.parameters, encoder.size)
+        names = names_in(loader.checkpoint.files, family)
+        model = self._decoder(shape, loader, length, names)
         encoder.load(loader, names.tower)
-    else:
-        loader.checkpoint.skip(*names.tower)
-    loader.finish()
-    return_freed_memory()
-    summary = f"native {config.fields['model_type']}"
-    summary += " without its vision tower" if family and not tower else ""
-    return Opened(model, loader, length, summary, tower)
+        tower = CachedTower(encoder, self.settings, shape.hidden_size, length)
+        return Opened(self.config, model, loader, length, summary, tower)
 
+    def _foreign(self, reason: str) -> Opened:
+        from engine.models.foreign.blueprint import Blueprint, Unfit  # which imports transformers
+        from engine.models.foreign.model import Foreign
 
-def _open_foreign(
-    settings: EngineConfig, config: ModelConfig, ops: Ops, room: int, reason: str
-) -> Opened:
-    from engine.models.foreign.blueprint import Blueprint, Unfit  # which imports transformers
-    from engine.models.foreign.model import Foreign
+        settings, config = self.settings, self.config
+        name = f"transformers' {config.fields.get('model_type')}"
+        try:
+            blueprint = Blueprint(config, self.ops.activation_dtype, settings.trust_remote_code)
+            if not (context := blueprint.context or settings.max_model_len):
+                raise Unfit("its config gives no context, so max_model_len must be set")
+            length, loader = self._length(context), self._for_trial()._loader(blueprint.parameters)
+            model = Foreign(blueprint, loader, length, settings.max_loras)
+        except Unfit as error:
+            message = f"{reason}, and {name} cannot run on paged attention: {error}"
+            raise EngineError(message) from error
+        return Opened(config, model, loader, length, f"{name}, since {reason}")
 
-    name = f"transformers' {config.fields.get('model_type')}"
-    try:
-        blueprint = Blueprint(config, ops.activation_dtype, settings.trust_remote_code)
-        if not (context := blueprint.context or settings.max_model_len):
-            raise Unfit("its config gives no context, so max_model_len must be set")
-        length = _length(settings, context)
-        _check_room(settings, config, ops, blueprint.parameters, room)
-        loader = Loader(ops, _checkpoint(settings, config, ops), _quantizers(settings, config))
-        model = Foreign(blueprint, loader, length, settings.max_loras)
-    except Unfit as error:
-        raise EngineError(f"{reason}, and {name} cannot run on paged attention: {error}") from error
-    loader.finish()
-    return_freed_memory()
-    return Opened(model, loader, length, f"{name}, since {reason}")
+    def _for_trial(self) -> "Opener":
+        """Any model would pass its trial on zeros, so random weights make room for an update."""
+        if self.settings.load_format != "none":
+            return self
+        random = msgspec.structs.replace(self.settings, load_format="dummy")
+        return replace(self, settings=random, hashed=False)
 
+    def _decoder(self, shape: Architecture, loader: Loader, length: int, names: Names) -> Decoder:
+        config, checkpoint = self.config, loader.checkpoint
+        if shape.latent and self.ops.kv_format:
+            raise EngineError("kv_cache_dtype must be auto for a model with latent attention")
+        shape = msgspec.structs.replace(shape, prefix=names.decoder)
+        for index in range(config.text.get("num_nextn_predict_layers") or 0):  # they only draft
+            checkpoint.skip(f"{shape.prefix}layers.{shape.num_hidden_layers + index}.")
+        head = None
+        if config.task == "score":
+            head = "score", len(config.labels)
+        elif f"{names.head}.weight" in checkpoint or (
+            config.task == "generate" and not shape.tie_word_embeddings
+        ):
+            head = names.head, shape.vocab_size
+        return Decoder(shape, loader, length, head, self.settings.max_loras)
 
-def _decoder(
-    settings: EngineConfig,
-    config: ModelConfig,
-    shape: Architecture,
-    loader: Loader,
-    length: int,
-    head_name: str,
-) -> Decoder:
-    checkpoint = loader.checkpoint
-    if shape.latent and loader.ops.kv_format:
-        raise EngineError("kv_cache_dtype must be auto for a model with latent attention")
-    if "embed_tokens.weight" in checkpoint:  # saved without the module that holds a head
-        shape = msgspec.structs.replace(shape, prefix="")
-    drafting = range(config.text.get("num_nextn_predict_layers") or 0)
-    checkpoint.skip(*(f"{shape.prefix}layers.{shape.num_hidden_layers + i}." for i in drafting))
-    head = None
-    if config.task == "score":
-        head = "score", len(config.labels)
-    elif f"{head_name}.weight" in checkpoint or (
-        config.task == "generate" and not shape.tie_word_embeddings
-    ):
-        head = head_name, shape.vocab_size
-    return Decoder(shape, loader, length, head, settings.max_loras)
+    def _length(self, context: int) -> int:
+        if (length := self.settings.max_model_len or context) > context:
+            raise EngineError(f"max_model_len {length} is beyond the model's {context}")
+        return length
 
+    def _loader(self, parameters: int, tower_bytes: int = 0) -> Loader:
+        """Room is judged by the least that the weights could take, so no model that fits fails."""
+        setting = self.settings.quantization
+        published = self.config.fields.get("quantization_config")
+        quantizer = Quantizer(setting, published)
+        size: float = self.ops.weight_dtype.itemsize
+        if quantizer.identity:
+            size = 1 if setting in ("int8", "int8-group", "fp8", "fp8-block") else 0.5
+        if (least := parameters * size + tower_bytes) > self.room:
+            need, free = format_size(least), format_size(self.room)
+            raise EngineError(f"the model needs at least {need} of memory, and only {free} is free")
+        return Loader(self.ops, self._checkpoint(), quantizer, self.shard)
 
-def _length(settings: EngineConfig, context: int) -> int:
-    if (settings.max_model_len or 0) > context:
-        raise EngineError(f"max_model_len {settings.max_model_len} is beyond the model's {context}")
-    return settings.max_model_len or context
-
-
-def _check_room(
-    settings: EngineConfig, config: ModelConfig, ops: Ops, parameters: int, room: int
-) -> None:
-    """By the least that the weights could take, so that no model that fits is refused."""
-    size: float = ops.weight_dtype.itemsize
-    if settings.quantization in ("int8", "fp8", "fp8-block"):
-        size = 1
-    elif settings.quantization or config.fields.get("quantization_config"):
-        size = 0.5
-    if parameters * size > room:
-        need, free = format_size(parameters * size), format_size(max(room, 0))
-        raise EngineError(f"the model needs at least {need} of memory, and only {free} is free")
-
-
-def _checkpoint(settings: EngineConfig, config: ModelConfig, ops: Ops) -> Checkpoint:
-    if settings.load_format == "auto":
-        return Safetensors(config.folder)
-    if config.fields.get("quantization_config"):
-        raise EngineError("load_format must be auto for a model with a quantization_config")
-    dummy = settings.load_format == "dummy"
-    return RandomWeights(ops.device, ops.weight_dtype) if dummy else NoWeights()
-
-
-def _quantizers(settings: EngineConfig, config: ModelConfig) -> Callable[[Checkpoint], Quantizer]:
-    published = config.fields.get("quantization_config")
-    return lambda checkpoint: Quantizer(checkpoint, published, settings.quantization)
+    def _checkpoint(self) -> Checkpoint:
+        if self.settings.load_format == "auto":
+            return Safetensors(self.config.folder, hashed=self.hashed)
+        if self.config.fields.get("quantization_config"):
+            raise EngineError("load_format must be auto for a model with a quantization_config")
+        if self.settings.load_format == "none":
+            return NoWeights()
+        return RandomWeights(self.ops.device, self.ops.weight_dtype, self.hashed)

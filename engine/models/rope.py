@@ -13,8 +13,11 @@ Factor = Annotated[float, Meta(gt=0)]
 _OTHER_NAMES = {"su": "longrope", "mrope": "default"}
 
 
-class Rope(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """Nothing here varies with a sequence's length, so a position's KV is always the same."""
+class Rope(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Nothing here varies with a sequence's length, so a position's KV is always the same.
+
+    It is part of an `Architecture`, and enters page keys by the same rules.
+    """
 
     rope_theta: Factor
     rope_type: Literal["default", "linear", "llama3", "yarn", "longrope"] = "default"
@@ -41,10 +44,8 @@ class Rope(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
             raise ValueError("partial_rotary_factor must leave a multiple of 8")
         if self.rope_type == "longrope" and 2 * len(self.divisors) != width:
             raise ValueError(f"short_factor and long_factor must each hold {width // 2} numbers")
-        if self.mrope_section and (len(self.mrope_section), 2 * sum(self.mrope_section)) != (
-            3,
-            width,
-        ):
+        sections = self.mrope_section
+        if sections and (len(sections) != 3 or 2 * sum(sections) != width):
             raise ValueError(f"mrope_section must be three numbers that add up to {width // 2}")
 
     def table(self, positions: int, head_size: int) -> Tensor:

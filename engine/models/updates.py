@@ -8,14 +8,18 @@ from torch import Tensor
 
 from engine.errors import EngineError
 from engine.models.checkpoint import InMemory, joint_digest, read_tensor
-from engine.models.loader import Loader, Slot, tensors_of
+from engine.models.loader import Loader, Slot, Source
+from tiers.keys import root_key
 
 
 class LiveWeights:
-    """Knows the content of each tensor that is on the device, and where it may be read again."""
+    """Knows the content of each tensor that is on the device, and where it may be read again.
 
-    def __init__(self, loader: Loader) -> None:
-        self._loader = loader
+    `identity` is all else that is in a root key.
+    """
+
+    def __init__(self, loader: Loader, identity: dict[str, str]) -> None:
+        self._loader, self._identity = loader, identity
         self._expected = loader.checkpoint.taken
         self._digests = loader.checkpoint.finish()
         self._files = dict(loader.checkpoint.files)
@@ -26,12 +30,12 @@ class LiveWeights:
         return joint_digest(self._digests) if len(self._digests) == len(self._expected) else ""
 
     @property
-    def files(self) -> set[Path]:
-        return set(self._files.values())
+    def root(self) -> bytes:
+        return root_key(self._identity | {"weights": self.digest})
 
     @property
-    def tensors(self) -> list[Tensor]:
-        return [tensor for slot in self._loader.slots for tensor in tensors_of(slot.held)]
+    def files(self) -> set[Path]:
+        return set(self._files.values())
 
     def disown(self) -> None:
         """Count all as missing, so that nothing is served until they are loaded again."""
@@ -39,21 +43,22 @@ class LiveWeights:
 
     def update(self, tensors: Mapping[str, Tensor], files: Mapping[str, Path]) -> None:
         """Replace some tensors or all. `files` say where they are kept, if anywhere."""
-        tensors = self._without_spares(tensors)
+        tensors = self._needed(tensors)
         digests = self._check(tensors)
         slots = [slot for slot in self._loader.slots if tensors.keys() & slot.names]
         if fixed := tensors.keys() - {name for slot in slots for name in slot.names}:
             raise EngineError(f"tensor {min(fixed)!r} cannot be updated while serving")
-        source = self._loader.source_of(InMemory(tensors | self._partners(slots, tensors), False))
+        checkpoint = InMemory(tensors | self._partners(slots, tensors), hashed=False)
         for name in tensors:  # if this stops half way, they stay missing
             self._digests.pop(name, None)
             self._files.pop(name, None)
         for slot in slots:
-            slot.refill(source)
+            slot.refill(Source(checkpoint, self._loader.quantizer))
         self._digests |= digests
         self._files |= {name: files[name] for name in tensors.keys() & files.keys()}
 
-    def _without_spares(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def _needed(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Without copies of tied weights, and the parts of a model that are not loaded."""
         kept = {}
         for name, tensor in tensors.items():
             if original := self._loader.twins.get(name):

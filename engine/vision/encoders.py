@@ -109,9 +109,8 @@ class Qwen(Encoder):
 
 def encoder_of(config: ModelConfig, ops: Ops) -> Encoder:
     layout = layout_of(config)
-    fields = {name: value for name, value in config.fields.items() if name != "quantization_config"}
     try:
-        parsed = CONFIG_MAPPING[fields["model_type"]].from_dict(copy.deepcopy(fields))
+        parsed = CONFIG_MAPPING[config.fields["model_type"]].from_dict(config.for_transformers())
         with without_weights():
             if isinstance(layout, Tiled):
                 return Idefics3(parsed, layout, ops)

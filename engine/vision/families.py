@@ -21,10 +21,6 @@ class Family(NamedTuple):
     sees: bool = True
     """Without this, only its decoder is served."""
 
-    def names_in(self, checkpoint: Container[str]) -> Names:
-        found = (n for n in self.spellings if f"{n.decoder}embed_tokens.weight" in checkpoint)
-        return next(found, self.spellings[0])
-
     def text_fields(self, config: ModelConfig) -> Json:
         """The decoder's config, whether it is nested or, as of old, mixed in with the rest."""
         own, fields = config.fields.get("text_config") or {}, config.text
@@ -38,6 +34,7 @@ class Family(NamedTuple):
         return fields
 
 
+_TEXT_ONLY = Names("model.", ()), Names("", ())  # the second was saved with no module for a head
 _GEMMA_TOWER = "vision_tower.", "multi_modal_projector."
 _IDEFICS3 = Family(
     "llama", (Names("model.text_model.", ("model.vision_model.", "model.connector.")),)
@@ -62,3 +59,10 @@ _FAMILIES = {
 
 def family_of(config: ModelConfig) -> Family | None:
     return _FAMILIES.get(str(config.fields.get("model_type")))
+
+
+def names_in(checkpoint: Container[str], family: Family | None) -> Names:
+    """The spelling that a checkpoint uses. One with no family has a decoder alone."""
+    spellings = family.spellings if family else _TEXT_ONLY
+    found = (names for names in spellings if f"{names.decoder}embed_tokens.weight" in checkpoint)
+    return next(found, spellings[0])

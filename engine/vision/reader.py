@@ -9,6 +9,7 @@ from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
 from engine.errors import EngineError, InvalidRequest
+from engine.models import identity
 from engine.models.config import ModelConfig
 from engine.recipe import Media
 from engine.text.chat.images import MAX_BYTES, ImagePart
@@ -36,8 +37,8 @@ class ImageReader:
         if self._layout.token not in added:
             raise EngineError(f"the tokenizer has no token {self._layout.token} for images")
         self._token = added[self._layout.token]
-        tower = [config.fields.get(name) for name in ("vision_config", "scale_factor")]
-        self._settings = json.dumps([self._layout.settings, tower], sort_keys=True).encode()
+        tower = {name: config.fields.get(name) for name in ("vision_config", "scale_factor")}
+        self._settings = identity.of_config(tower | {"processor": self._layout.settings}).encode()
         self._sizes: dict[bytes, tuple[int, int]] = {}
         self._remembering = threading.Lock()
 
@@ -53,7 +54,7 @@ class ImageReader:
                 raise invalid(part.param, str(error)) from None
             if (pixels := pixels + width * height) > _MAX_REQUEST_PIXELS:
                 raise invalid(part.param, f"the images have over {_MAX_REQUEST_PIXELS:,} pixels")
-            made_of = content + self._settings + repr((shape.runs, shape.grid)).encode()
+            made_of = content + self._settings + json.dumps([shape.runs, shape.grid]).encode()
             pictures.append(Picture(data, hashlib.sha256(made_of).digest(), shape))
         return pictures
 

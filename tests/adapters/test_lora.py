@@ -123,12 +123,13 @@ async def test_what_cannot_be_applied_is_refused_by_name(base, tmp_path):
     name = "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight"
     head, bias = "base_model.model.lm_head.lora_A.weight", name.replace("A.weight", "B.bias")
     cases = [
-        *(({option: True}, {}, option) for option in ("use_dora", "fan_in_fan_out", "new_idea")),
+        *(({option: True}, {}, option) for option in ("use_dora", "new_idea")),
         ({"bias": "all"}, {}, "bias"),
         ({"modules_to_save": ["lm_head"]}, {}, "modules_to_save"),
         ({"init_lora_weights": "pissa"}, {}, "init_lora_weights"),
         ({"peft_type": "IA3"}, {}, "IA3"),
         ({"rank_pattern": {"(": 2}}, {}, "adapter_config.json"),
+        ({"lora_alpha": float("nan")}, {}, "lora_alpha"),
         ({"r": 5}, {}, name),
         ({"target_modules": ["k_proj"]}, {}, name),
         ({}, {name: torch.full((4, 64), torch.nan)}, name),

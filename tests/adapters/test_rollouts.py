@@ -113,7 +113,7 @@ async def test_a_bad_update_leaves_the_old_weights_serving(tmp_path):
             with pytest.raises(EngineError, match=name):
                 await core.command(write(tmp_path / "update", good | {name: tensor}))
         (tmp_path / "update").write_bytes((tmp_path / "update").read_bytes()[:-9])
-        for source in ("update", "absent"):
+        for source in ("update", "absent", "long" * 100):
             with pytest.raises(EngineError, match=source):
                 await core.command(m.LoadWeights(str(tmp_path / source)))
         after = await core.generate(DOCUMENT)

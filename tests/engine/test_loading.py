@@ -1,19 +1,19 @@
 """A setting or a tensor is honoured, or refused by name."""
 
-import json
 import shutil
 import threading
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from engine import Engine, EngineError
 from engine.actors.tier_setup import pin_arena
 from engine.config import parse_size
 from engine.executor.cpu_device import CpuDevice, limit_threads_to_quota
+from engine.models.files import locate
 from engine_kernels.cpu import CpuOps
 from tests.support.core import open_core
+from tests.support.families import edit_config, edit_tensors
 from tests.support.models import prompt
 from tiers.arena import Arena
 
@@ -40,11 +40,7 @@ async def refusal(folder, **settings):
     ],
 )
 async def test_a_missing_misshapen_or_unexpected_tensor(folder, name, tensor):
-    tensors = load_file(folder / "model.safetensors") | {name: tensor}
-    save_file(
-        {n: t.clone() for n, t in tensors.items() if t is not None}, folder / "model.safetensors"
-    )
-    assert name in await refusal(folder)
+    assert name in await refusal(edit_tensors(folder, {name: tensor}))
 
 
 @pytest.mark.parametrize(
@@ -60,9 +56,7 @@ async def test_a_missing_misshapen_or_unexpected_tensor(folder, name, tensor):
     ],
 )
 async def test_a_config_that_the_decoder_cannot_honour(folder, change, named):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | change))
-    assert named in await refusal(folder, model_impl="native")
+    assert named in await refusal(edit_config(folder, **change), model_impl="native")
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
@@ -71,6 +65,19 @@ async def test_a_file_that_is_cut_short_or_missing(folder, name):
     assert name in await refusal(folder)
     (folder / name).unlink()
     assert name in await refusal(folder)
+
+
+async def test_an_index_that_lists_no_files(folder):
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": ["a"]}')
+    assert "weight_map" in await refusal(folder)
+
+
+@pytest.mark.parametrize("name", ["/" + "long" * 100, "~no-such-user/model"], ids=["long", "home"])
+async def test_a_path_that_cannot_be_looked_at(tiny, name):
+    with pytest.raises(EngineError, match=f"cannot read '{name}'"):
+        locate(name, weights=True)
+    assert f"cannot read '{name}'" in await refusal(tiny, quantization=name)
 
 
 @pytest.mark.parametrize(

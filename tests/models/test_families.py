@@ -4,28 +4,16 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
-from engine import EngineError
+from engine.models import families
+from tests.models.checks import DOCUMENT, EXACT, check_chunks_decodes_and_the_disk, error, refusal
 from tests.support.core import open_core
-from tests.support.families import FAMILIES, make_model, save
-from tests.support.models import logprob_error, prompt
+from tests.support.families import FAMILIES, edit_tensors, make_model, save
+from tests.support.models import prompt
 
-DOCUMENT = prompt(53)
-EXACT = {"dtype": "float32", "max_num_batched_tokens": 24, "max_num_seqs": 2}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1 + i / 8 for i in range(4)]}
 LONGROPE |= {"long_factor": [2.0 + i for i in range(4)], "rope_theta": 100.0}
 INTERPRETED = ("gemma3_text", "deepseek_v3")  # between them, they use nearly every kernel
-
-
-def error(model, answer, tokens=DOCUMENT):
-    return logprob_error(model, tokens, answer)
-
-
-def edit_config(folder, edit):
-    config = json.loads((folder / "config.json").read_text())
-    edit(config)
-    (folder / "config.json").write_text(json.dumps(config))
 
 
 def backends():
@@ -37,16 +25,14 @@ def backends():
 @pytest.mark.parametrize(("family", "kernels"), list(backends()))
 async def test_through_chunks_decodes_and_the_disk(tmp_path, family, kernels):
     model = make_model(family)
-    settings = EXACT | {"kernels": kernels, "disk_cache_dir": tmp_path / "pages"}
-    if kernels == "cuda" and torch.cuda.is_available():
-        settings["device"] = "cuda"
-    folder, answers = save(model, tmp_path / "model"), []
-    for _ in range(2):
-        async with open_core(folder, **settings) as core:
-            answers.append(await core.generate(DOCUMENT, 2 if kernels == "cuda" else 8))
-    assert [answer.cached for answer in answers] == [{}, {"disk": 48}]
-    assert max(error(model, answer) for answer in answers) < 0.001
-    assert kernels != "cpu" or answers[0] == answers[1]
+    cold, warm = await check_chunks_decodes_and_the_disk(
+        model, tmp_path, kernels, model_impl="native"
+    )
+    assert kernels != "cpu" or cold == warm
+
+
+def test_every_family_has_a_tiny_model():
+    assert families.FAMILIES.keys() - FAMILIES.keys() == {"qwen2_5_vl_text"}  # see tests/vision
 
 
 @pytest.mark.parametrize(
@@ -62,9 +48,7 @@ async def test_other_shapes_of_deepseek(tmp_path, changes):
 
 async def test_layers_that_only_draft_are_left_alone(tmp_path):
     model = make_model("deepseek_v3")
-    path = save(model, tmp_path) / "model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    save_file(tensors | {"model.layers.2.enorm.weight": torch.ones(64)}, path)
+    edit_tensors(save(model, tmp_path), {"model.layers.2.enorm.weight": torch.ones(64)})
     async with open_core(tmp_path, hf_overrides={"num_nextn_predict_layers": 1}, **EXACT) as core:
         assert error(model, await core.generate(DOCUMENT)) < 0.001
 
@@ -100,7 +84,8 @@ async def test_the_old_spelling_of_a_config_hits_the_pages_of_the_new(tmp_path, 
         async with open_core(folder, disk_cache_dir=tmp_path / "pages") as core:
             answers.append(await core.generate(DOCUMENT))
         if len(answers) == 1:
-            edit_config(folder, respell)
+            respell(config := json.loads((folder / "config.json").read_text()))
+            (folder / "config.json").write_text(json.dumps(config))
     assert answers[0] == answers[1]
     assert answers[1].cached == {"disk": 48}
 
@@ -146,8 +131,25 @@ async def test_routed_experts_are_reported_for_cached_tokens_too(tmp_path, famil
         ({"kv_cache_dtype": "int8"}, "kv_cache_dtype"),
     ],
 )
-async def test_what_cannot_be_loaded_is_named(tmp_path, settings, named):
-    folder = save(make_model("deepseek_v3"), tmp_path)
-    with pytest.raises(EngineError, match=named):
-        async with open_core(folder, model_impl="native", **settings):
-            pass
+def test_what_cannot_be_loaded_is_named(tmp_path, settings, named):
+    assert named in refusal(
+        save(make_model("deepseek_v3"), tmp_path), model_impl="native", **settings
+    )
+
+
+NEWER, OLDER = {"rope_parameters": {"rope_theta": 1.0}}, {"rope_scaling": {"factor": 2.0}}
+
+
+@pytest.mark.parametrize(
+    ("config", "overrides", "named"),
+    [
+        (NEWER, {"rope_theta": 2.0}, "rope_theta in rope_parameters"),
+        ({"text_config": NEWER}, {"rope_theta": 2.0}, "in text_config.rope_parameters"),
+        ({"text_config": NEWER}, {"text_config": {"rope_theta": 2.0}}, "in rope_parameters"),
+        ({"text_config": {"rope_scaling": None}}, OLDER, "rope_scaling in text_config"),
+        (OLDER, {"rope_parameters": {"factor": 4.0}}, "has rope_scaling"),
+    ],
+)
+def test_an_override_that_would_not_be_heard_is_refused(tmp_path, config, overrides, named):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert named in refusal(tmp_path, hf_overrides=overrides)

@@ -1,13 +1,12 @@
 """Models with no native description run transformers' own code on our pages, or are refused."""
 
 import asyncio
-import json
 import subprocess
 import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from transformers import (
     AutoConfig,
     AutoModel,
@@ -16,19 +15,23 @@ from transformers import (
     AutoTokenizer,
 )
 
-from engine import EngineError
 from engine import messages as m
-from engine.config import make_config
-from engine.executor.loading import load
 from engine.models.files import locate
-from engine.recipe import Adapter, Media
+from engine.recipe import Media
+from tests.models.checks import (
+    DOCUMENT,
+    EXACT,
+    check_chunks_decodes_and_the_disk,
+    error,
+    loaded,
+    refusal,
+)
+from tests.support.adapters import save_lora
 from tests.support.core import open_core
-from tests.support.families import COMMON, save
+from tests.support.families import COMMON, YARN, edit_config, edit_tensors, make_model, save
 from tests.support.http import client, serve
 from tests.support.models import expected_logprobs, prompt
 
-DOCUMENT = prompt(53)
-EXACT = {"dtype": "float32", "max_num_batched_tokens": 24, "max_num_seqs": 2}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8}
 MODELS = {
@@ -57,36 +60,7 @@ FORCED = EXACT | {"model_impl": "transformers"}
 
 
 def make(family, kind=AutoModelForCausalLM, **changes):
-    torch.manual_seed(0)
-    fields = COMMON | (MODELS | MORE_MODELS).get(family, {}) | changes
-    model = kind.from_config(AutoConfig.for_model(family, **fields), attn_implementation="eager")
-    for name, weight in model.named_parameters():
-        if weight.ndim == 1:
-            weight.data.add_(torch.randn_like(weight), alpha=0.15 if "bias" in name else 0.3)
-    return model.eval()
-
-
-def error(model, answer, tokens=DOCUMENT):
-    expected = expected_logprobs(model, tokens, answer.tokens)
-    return (expected - torch.tensor(answer.logprobs)).abs().max()
-
-
-def opened(folder, **settings):
-    settings = {"device": "cpu", "kernels": "reference", "device_cache_tokens": 64} | settings
-    return load(make_config(model=folder, **settings), folder)
-
-
-def refusal(folder, **settings):
-    with pytest.raises(EngineError) as caught:
-        opened(folder, **settings)
-    assert "\n" not in str(caught.value)
-    return str(caught.value)
-
-
-def edit_tensors(folder, edit):
-    path = folder / "model.safetensors"
-    tensors = edit({name: tensor.clone() for name, tensor in load_file(path).items()})
-    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, path)
+    return make_model(family, kind, **(MODELS | MORE_MODELS).get(family, {}) | changes)
 
 
 @pytest.fixture
@@ -103,16 +77,9 @@ def gpt2(tmp_path):
     ],
 )
 async def test_through_chunks_decodes_and_the_disk(tmp_path, family, kernels):
-    model = make(family)
-    settings = FORCED | {"kernels": kernels, "disk_cache_dir": tmp_path / "pages"}
-    if kernels == "cuda" and torch.cuda.is_available():
-        settings["device"] = "cuda"
-    folder, answers = save(model, tmp_path / "model"), []
-    for _ in range(2):
-        async with open_core(folder, **settings) as core:
-            answers.append(await core.generate(DOCUMENT, 2 if kernels == "cuda" else 8))
-    assert [answer.cached for answer in answers] == [{}, {"disk": 48}]
-    assert max(error(model, answer) for answer in answers) < 0.001
+    await check_chunks_decodes_and_the_disk(
+        make(family), tmp_path, kernels, model_impl="transformers"
+    )
 
 
 async def test_the_choice_is_automatic_and_says_why(gpt2):
@@ -134,9 +101,9 @@ def test_a_native_model_does_not_import_transformers(tiny):
 
 async def test_an_old_checkpoint_with_bare_names_and_stored_masks(gpt2):
     masks = {"h.0.attn.bias": torch.ones(1, 1, 8, 8), "h.1.attn.masked_bias": torch.tensor(-1e4)}
-    edit_tensors(
-        gpt2, lambda all: {n.removeprefix("transformer."): t for n, t in all.items()} | masks
-    )
+    old = load_file(gpt2 / "model.safetensors")
+    bare = {name.removeprefix("transformer."): tensor for name, tensor in old.items()}
+    edit_tensors(gpt2, dict.fromkeys(old) | bare | masks)
     async with open_core(gpt2, **EXACT) as core:
         assert error(make("gpt2"), await core.generate(DOCUMENT)) < 0.001
 
@@ -152,7 +119,7 @@ async def test_an_old_checkpoint_with_bare_names_and_stored_masks(gpt2):
     ],
 )
 def test_a_missing_misshapen_or_unexpected_tensor(tmp_path, family, name, tensor):
-    edit_tensors(save(make(family), tmp_path), lambda tensors: tensors | {name: tensor})
+    edit_tensors(save(make(family), tmp_path), {name: tensor})
     assert name in refusal(tmp_path)
 
 
@@ -207,10 +174,7 @@ class Model(GPT2LMHeadModel):
 def with_own_code(folder, change="pass"):
     (folder / "homemade.py").write_text(REMOTE.format(mark=str(folder / "ran"), change=change))
     classes = {"AutoConfig": "homemade.Config", "AutoModelForCausalLM": "homemade.Model"}
-    config = json.loads((folder / "config.json").read_text())
-    config |= {"model_type": "homemade", "auto_map": classes}
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
+    return edit_config(folder, model_type="homemade", auto_map=classes)
 
 
 @pytest.fixture
@@ -226,9 +190,11 @@ def modules_folder(tmp_path, monkeypatch):
 def test_a_models_own_code_runs_only_if_trusted_and_enters_the_key(gpt2):
     assert "trust_remote_code" in refusal(with_own_code(gpt2))
     assert not (gpt2 / "ran").exists()
-    first = opened(gpt2, trust_remote_code=True).steward.root
+    first = loaded(gpt2, trust_remote_code=True).root
     assert (gpt2 / "ran").exists()
-    assert opened(with_own_code(gpt2, "1"), trust_remote_code=True).steward.root != first
+    (gpt2 / "train.py").write_text("# which the model does not import")
+    assert loaded(gpt2, trust_remote_code=True).root == first
+    assert loaded(with_own_code(gpt2, "1"), trust_remote_code=True).root != first
 
 
 @pytest.mark.usefixtures("modules_folder")
@@ -248,21 +214,38 @@ def test_a_models_own_code_runs_only_if_trusted_and_enters_the_key(gpt2):
     ids=["state", "bias"],
 )
 def test_the_trial_run_catches_what_no_config_tells(gpt2, change, reason):
-    assert reason in refusal(with_own_code(gpt2, change), trust_remote_code=True)
+    for load_format in ("auto", "none"):
+        settings = {"trust_remote_code": True, "load_format": load_format}
+        assert reason in refusal(with_own_code(gpt2, change), **settings)
+
+
+async def test_with_no_weights_it_serves_none_until_they_come(gpt2):
+    async with open_core(gpt2, load_format="none", **EXACT) as core:
+        assert not core.ready.result().weights
+        await core.command(m.LoadWeights(str(gpt2)))
+        assert error(make("gpt2"), await core.generate(DOCUMENT, 2)) < 0.001
 
 
 def test_the_key_covers_weights_config_and_implementation(gpt2, tiny):
-    roots = [opened(gpt2).steward.root, opened(gpt2).steward.root]
-    roots.append(opened(gpt2, hf_overrides={"layer_norm_epsilon": 0.1}).steward.root)
-    edit_tensors(gpt2, lambda tensors: tensors | {"transformer.h.0.ln_1.bias": torch.ones(64)})
-    roots.append(opened(gpt2).steward.root)
-    roots += [opened(tiny, model_impl=impl).steward.root for impl in ("native", "transformers")]
+    roots = [loaded(gpt2).root, loaded(gpt2).root]
+    roots.append(loaded(gpt2, hf_overrides={"layer_norm_epsilon": 0.1}).root)
+    edit_tensors(gpt2, {"transformer.h.0.ln_1.bias": torch.ones(64)})
+    roots.append(loaded(gpt2).root)
+    roots += [loaded(tiny, model_impl=impl).root for impl in ("native", "transformers")]
     assert roots[0] == roots[1] and len(set(roots)) == 5
 
 
+async def test_an_override_of_the_rope_keeps_its_base(tmp_path):
+    base = {"rope_type": "default", "rope_theta": 100.0}
+    folder = save(make("olmo2", rope_parameters=dict(base)), tmp_path)
+    async with open_core(folder, hf_overrides={"rope_scaling": YARN}, **EXACT) as core:
+        answer = await core.generate(DOCUMENT, 4)
+    assert error(make("olmo2", rope_parameters=base | YARN), answer) < 0.001
+
+
 async def test_a_rope_that_varies_with_length_does_not_follow_the_batch(tmp_path):
-    rope = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0] * 8}
-    rope |= {"long_factor": [4.0] * 8, "original_max_position_embeddings": 32}
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0] * 4}
+    rope |= {"long_factor": [4.0] * 4, "original_max_position_embeddings": 32}
     model = make("phi3", rope_parameters=rope, original_max_position_embeddings=32)
     folder, short = save(model, tmp_path), prompt(9, seed=1)
     async with open_core(folder, **FORCED) as core:
@@ -309,20 +292,21 @@ async def test_embedding_and_scoring(tmp_path, kind):
     assert answer.outputs[0].extra.pooled == pytest.approx(expected.tolist(), abs=1e-3)
 
 
-async def test_an_adapter_and_then_new_weights(tmp_path):
-    from peft import LoraConfig, get_peft_model
-
-    folder = save(make("gpt_neox"), tmp_path / "model")
-    options = LoraConfig(target_modules=["query_key_value", "dense"], init_lora_weights=False)
-    adapted = get_peft_model(make("gpt_neox"), options).eval()
-    adapted.save_pretrained(tmp_path / "adapter")
-    other = make("gpt_neox", initializer_range=0.1)
-    async with open_core(folder, **EXACT) as core:
-        order = m.LoadAdapter(Adapter(1, str(tmp_path / "adapter")))
-        (adapter,) = (await core.ask(lambda n: m.Command(n, order))).holdings.adapters.values()
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("gpt_neox", {"target_modules": ["query_key_value", "dense"]}),
+        ("gpt2", {"target_modules": ["c_attn", "c_fc"], "fan_in_fan_out": True}),
+    ],
+    ids=["linear", "conv1d"],
+)
+async def test_an_adapter_and_then_new_weights(tmp_path, family, options):
+    model, other = make(family), make(family, seed=1)
+    adapted = save_lora(model, tmp_path / "adapter", **options)
+    async with open_core(save(model, tmp_path / "model"), **EXACT) as core:
+        adapter = await core.load_adapter(tmp_path / "adapter")
         assert error(adapted, await core.generate(DOCUMENT, adapter=adapter)) < 0.001
-        update = m.LoadWeights(str(save(other, tmp_path / "other")))
-        assert not (await core.ask(lambda n: m.Command(n, update))).error
+        await core.command(m.LoadWeights(str(save(other, tmp_path / "other"))))
         assert error(other, await core.generate(DOCUMENT)) < 0.001
 
 

@@ -16,7 +16,7 @@ ERRORS = {"int8": 0.008, "int8-group": 0.0065, "int4": 0.085, "fp8": 0.028, "fp8
 
 
 def shrink(setting, weight, module="model.layers.0.mlp.up_proj"):
-    return Quantizer(None, None, setting).shrink(module, weight)
+    return Quantizer(setting).shrink(module, weight)
 
 
 def error(values, weight):
@@ -93,32 +93,32 @@ def test_tables_keep_eight_integer_bits_in_groups():
 
 def test_the_first_pattern_that_matches_decides(tmp_path):
     modules = {"*.layers.0.*": "none", "*.down_proj": "fp8", "lm_head": "int4"}
-    quantizer = Quantizer(None, None, mixing(tmp_path, {"default": "int8", "modules": modules}))
+    quantizer = Quantizer(mixing(tmp_path, {"default": "int8", "modules": modules}))
     names = "m.layers.0.down_proj", "m.layers.10.down_proj", "m.layers.10.up_proj", "lm_head"
     weights = [quantizer.shrink(name, torch.randn(4, 64)) for name in names]
     assert [getattr(w, "format", None) for w in weights] == [None, "fp8", "int8", "int4"]
-    quantizer.finish()
+    quantizer.check_plan(quantizer.modules)
 
 
 def test_a_pattern_that_decides_nothing_is_refused(tmp_path):
-    quantizer = Quantizer(None, None, mixing(tmp_path, {"modules": {"*": "int8", "*.up": "fp8"}}))
+    quantizer = Quantizer(mixing(tmp_path, {"modules": {"*": "int8", "*.up": "fp8"}}))
     quantizer.shrink("mlp.up", torch.randn(4, 64))
     with pytest.raises(EngineError, match=r"'\*\.up' is the first match for no module"):
-        quantizer.finish()
+        quantizer.check_plan(quantizer.modules)
 
 
 def test_a_pattern_may_decide_a_module_of_another_device(tmp_path):
     setting = mixing(tmp_path, {"modules": {"*.1.*": "int8"}})
-    here, there = Quantizer(None, None, setting), Quantizer(None, None, setting)
+    here, there = Quantizer(setting), Quantizer(setting)
     there.shrink("layers.1.up", torch.randn(4, 64))
     with pytest.raises(EngineError, match="no module"):
-        here.finish()
-    here.finish(there.modules)
+        here.check_plan(here.modules)
+    here.check_plan(there.modules)
 
 
 def test_the_identity_follows_the_content_and_not_the_path(tmp_path):
     def identity(setting):
-        return Quantizer(None, None, setting).identity
+        return Quantizer(setting).identity
 
     assert identity(None) == identity("none") == ""
     assert identity(mixing(tmp_path, {"default": "int4"})) == identity("int4")
@@ -139,12 +139,12 @@ def test_the_identity_follows_the_content_and_not_the_path(tmp_path):
 )
 def test_a_bad_mixing_file_is_refused(tmp_path, content, cause):
     with pytest.raises(EngineError, match=cause):
-        Quantizer(None, None, mixing(tmp_path, content))
+        Quantizer(mixing(tmp_path, content))
 
 
 def test_an_unknown_format_is_refused():
     with pytest.raises(EngineError, match="'awq' is not a file, nor one of int8, "):
-        Quantizer(None, None, "awq")
+        Quantizer("awq")
 
 
 @pytest.mark.parametrize(

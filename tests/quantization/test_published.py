@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from engine.errors import EngineError
+from engine.models.loader import Loader
 from engine.models.quantization import Quantizer
 from engine_kernels.weights import widen
 from tests.quantization.checkpoints import (
@@ -33,9 +34,9 @@ def some(format, **how):
 def read(folder, config, tensors, setting=None):
     """Every tensor must be used."""
     checkpoint = saved(folder, {f"{MODULE}.{name}": value for name, value in tensors.items()})
-    quantizer = Quantizer(checkpoint, config, setting)
-    weight = quantizer.read(MODULE, OUTPUTS, INPUTS)
-    quantizer.finish()
+    loader = Loader(None, checkpoint, Quantizer(setting, config))
+    weight = loader.quantizer.read(checkpoint, MODULE, OUTPUTS, INPUTS)
+    loader.finish()
     checkpoint.finish()
     return weight
 
@@ -127,9 +128,9 @@ def test_a_spare_bias_passes_only_if_it_is_zero(tmp_path):
 
 def test_what_changes_the_numbers_changes_the_identity():
     configs = [GPTQ, GPTQ | {"checkpoint_format": "gptq_v2"}, GPTQ | {"group_size": 32}, FP8]
-    identities = [Quantizer(None, config, None).identity for config in configs]
+    identities = [Quantizer(None, config).identity for config in configs]
     assert len({*identities, ""}) == 5
-    assert Quantizer(None, GPTQ | {"model_name_or_path": "/a"}, None).identity == identities[0]
+    assert Quantizer(None, GPTQ | {"model_name_or_path": "/a"}).identity == identities[0]
 
 
 @pytest.mark.parametrize(
@@ -166,4 +167,4 @@ def test_uneven_groups_and_unexplained_modules_are_refused(tmp_path):
 
 def test_a_quantized_checkpoint_is_not_quantized_again():
     with pytest.raises(EngineError, match=r"int8 cannot apply.*already in gptq"):
-        Quantizer(None, GPTQ, "int8")
+        Quantizer("int8", GPTQ)

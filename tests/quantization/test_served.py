@@ -10,26 +10,18 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks import perplexity
 from engine import EngineError
+from engine import messages as m
 from engine.models.quantization import Quantizer
 from engine_kernels.weights import widen
+from tests.models.checks import DOCUMENT, EXACT, error
 from tests.quantization import checkpoints
 from tests.support.core import open_core
-from tests.support.families import make_model, save
+from tests.support.families import edit_config, edit_tensors, make_model, save
 from tests.support.models import expected_logprobs, prompt
 from tests.support.weights import some_quantized
 
-DOCUMENT = prompt(53)
-EXACT = {"dtype": "float32", "max_num_batched_tokens": 24, "max_num_seqs": 2}
 MIX = {"default": "int4", "modules": {"*.layers.0.*": "fp8", "*.o_proj": "none"}}
 ROUTERS = ("gate.weight", "router.layer.weight")
-
-
-def error(model, answer):
-    return (
-        (expected_logprobs(model, DOCUMENT, answer.tokens) - torch.tensor(answer.logprobs))
-        .abs()
-        .max()
-    )
 
 
 def load(folder):
@@ -66,7 +58,7 @@ async def test_quantizing_at_load(tmp_path, family, setting):
     async with open_core(folder, quantization=setting, **EXACT) as core:
         cold, warm = await core.generate(DOCUMENT), await core.generate(DOCUMENT)
     assert (warm, warm.cached) == (cold, {"device": 48})
-    quantizer, unrounded = Quantizer(None, None, setting), load(folder)
+    quantizer, unrounded = Quantizer(setting), load(folder)
 
     def rounded(module, tensor):
         parts = [quantizer.shrink(module, part) for part in tensor.view(-1, *tensor.shape[-2:])]
@@ -87,10 +79,14 @@ PUBLISHED = {
     ),
     "fp8": ({"quant_method": "fp8"}, checkpoints.unpacked, "fp8"),
 }
+SPARES = {
+    "gptq": lambda outputs: {"bias": torch.zeros(outputs)},
+    "fp8": lambda outputs: {"input_scale": torch.ones(1)},
+}
 
 
 @pytest.mark.parametrize("method", PUBLISHED)
-async def test_a_published_checkpoint(tmp_path, method):
+async def test_a_published_checkpoint_is_served_and_updated(tmp_path, method):
     config, pack, format = PUBLISHED[method]
     model = make_model("mixtral" if method == "gptq" else "llama")
     packed, plain, weights = save(model, tmp_path / "packed"), save(model, tmp_path / "plain"), {}
@@ -104,14 +100,20 @@ async def test_a_published_checkpoint(tmp_path, method):
             seed = torch.Generator().manual_seed(len(module.rpartition(".")[0]))
             weight = replace(weight, order=torch.randperm(tensor.shape[1], generator=seed).int())
         weights[module] = widen(weight)
-        return pack(weight)
+        return pack(weight) | SPARES.get(method, lambda _: {})(len(tensor))
 
     rewrite(packed, quantize)
     rewrite(plain, lambda module, tensor: {"weight": weights.get(module, tensor)})
-    fields = json.loads((packed / "config.json").read_text()) | {"quantization_config": config}
-    (packed / "config.json").write_text(json.dumps(fields))
-    async with open_core(packed, **EXACT) as core:
-        assert error(load(plain), await core.generate(DOCUMENT)) < 0.003
+    async with open_core(edit_config(packed, quantization_config=config), **EXACT) as core:
+        assert f"{method} weights" in core.ready.result().summary[0]
+        answer = await core.generate(DOCUMENT)
+        assert error(load(plain), answer) < 0.003
+        await core.command(m.LoadWeights(str(packed)))
+        assert await core.generate(DOCUMENT) == answer
+        if method == "gptq":
+            in_order = {"model.layers.0.self_attn.o_proj.g_idx": torch.arange(64).int() // 32}
+            with pytest.raises(EngineError, match=r"o_proj.* not quantized as it was"):
+                await core.command(m.LoadWeights(str(edit_tensors(packed, in_order))))
 
 
 async def test_pages_hit_only_under_the_same_quantization(tiny, tmp_path):

@@ -1,6 +1,9 @@
 """A tiny random checkpoint of each native family, with its particulars turned on."""
 
+import json
+
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.models import BOS, EOS, VOCABULARY, byte_tokenizer
@@ -67,10 +70,10 @@ FAMILIES = {
 def make_model(family, kind=AutoModelForCausalLM, seed=0, **changes):
     """In float32, with no bias or norm left at a value that would hide it."""
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(family, **COMMON | FAMILIES[family] | changes)
+    config = AutoConfig.for_model(family, **COMMON | FAMILIES.get(family, {}) | changes)
     model = kind.from_config(config, attn_implementation="eager").eval()
     for name, tensor in model.state_dict().items():
-        if "norm" in name:
+        if "norm" in name or (tensor.ndim == 1 and name.endswith(".weight")):
             tensor.uniform_(0.5, 1.5)
         elif "bias" in name:
             tensor.normal_(0, 0.15)
@@ -80,4 +83,18 @@ def make_model(family, kind=AutoModelForCausalLM, seed=0, **changes):
 def save(model, folder):
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return folder
+
+
+def edit_tensors(folder, changes):
+    """A tensor of None is removed."""
+    path = folder / "model.safetensors"
+    tensors = load_file(path) | changes
+    save_file({name: each.clone() for name, each in tensors.items() if each is not None}, path)
     return folder

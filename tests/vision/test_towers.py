@@ -13,7 +13,9 @@ from engine import messages as m
 from engine.recipe import Steering
 from engine.vision import encoders
 from tests.support import models
+from tests.support.adapters import save_lora
 from tests.support.core import open_core
+from tests.support.families import edit_tensors
 from tests.vision.seeing import IMAGE, ROPE, TEXT, Seer, expected_logprobs, noise, prepared
 
 EXACT = {"dtype": "float32", "max_num_batched_tokens": 24, "max_num_seqs": 2}
@@ -186,6 +188,15 @@ async def test_without_the_tower(tmp_path, family, saving, settings):
         prepared(seer.chats(**settings), WIDE)
 
 
+@pytest.mark.parametrize("original", [True, False])
+async def test_an_adapter_fits_the_decoder_however_its_tensors_are_named(tmp_path, original):
+    seer, tokens = Seer("gemma3", tmp_path, save_original_format=original), models.prompt(20)
+    adapted = save_lora(seer.model, tmp_path / "lora", target_modules=".*language_model.*v_proj")
+    async with open_core(tmp_path, **EXACT) as core:
+        answer = await core.generate(tokens, 2, adapter=await core.load_adapter(tmp_path / "lora"))
+    assert models.logprob_error(adapted, tokens, answer) < 0.001
+
+
 @pytest.mark.parametrize(
     ("name", "tensor"),
     [
@@ -195,11 +206,9 @@ async def test_without_the_tower(tmp_path, family, saving, settings):
     ],
 )
 async def test_a_missing_misshapen_or_unexpected_tensor_of_the_tower(qwen, tmp_path, name, tensor):
-    path = shutil.copytree(qwen.folder, tmp_path / "model") / "model.safetensors"
-    tensors = load_file(path) | {name: tensor}
-    save_file({n: t.clone() for n, t in tensors.items() if t is not None}, path)
+    folder = edit_tensors(shutil.copytree(qwen.folder, tmp_path / "model"), {name: tensor})
     with pytest.raises(EngineError, match=name):
-        async with open_core(path.parent):
+        async with open_core(folder):
             pass
 
 

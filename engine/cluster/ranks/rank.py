@@ -30,7 +30,8 @@ from engine.cluster.ranks.rank_shard import RankShard
 from engine.cluster.ranks.rank_steward import RankSteward
 from engine.cluster.ranks.sizes import share_tiers
 from engine.errors import EngineError
-from engine.executor.loading import Loaded, load, open_device
+from engine.executor.backends import open_device
+from engine.executor.loading import Loaded, load
 from engine.models.config import read_config
 from engine.stats import Stats
 

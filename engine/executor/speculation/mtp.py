@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from engine.executor.edits import upload
+from engine.executor.resident import Stage
 from engine.executor.speculation.drafter import Text
-from engine.executor.speculation.understudy import Round, Stage, Understudy
+from engine.executor.speculation.understudy import Round, Understudy
 from engine.executor.step import Step
 from engine.messages import STEPS_IN_FLIGHT, Chunk
 from engine.models.decoder import Decoder, Layer
 from engine.models.layout import PageLayout
 from engine.models.loader import Loader
 from engine.models.model import Inputs, Model, Regions
+from engine.models.opening import Opened
 from engine.recipe import Recipe
 from engine_kernels.ops import Ops
 
@@ -93,17 +95,19 @@ class HeadDrafter(Understudy):
     So it never sees tokens that came from the cache, and its own sequence begins after them.
     """
 
-    def __init__(self, main: Tapped, head: Head, loader: Loader, stage: Stage) -> None:
-        self._main, self._head = main, head
-        self._tapped = Tapped(head, loader.ops, stage.limits.max_tokens)
-        super().__init__(self._tapped, loader, stage)
-        self._copies = cycle([torch.empty_like(main.states) for _ in range(STEPS_IN_FLIGHT)])
+    def __init__(self, main: Opened, head: Head, stage: Stage) -> None:
+        ops, rows = stage.device.ops, stage.limits.max_tokens
+        self.main = Tapped(main.model, ops, rows)
+        """The model, as it must be run."""
+        self._head, self._tapped = head, Tapped(head, ops, rows)
+        super().__init__(main._replace(model=self._tapped, tower=None), stage)
+        self._copies = cycle([torch.empty_like(self.main.states) for _ in range(STEPS_IN_FLIGHT)])
         self._launched = deque[Tensor]()
         self._unread = deque[tuple[Tensor, list[Run]]]()
 
     def launched(self, step: Step) -> None:
         copy = next(self._copies)[: step.shape.tokens]
-        self._runner.compute(lambda: _fill(copy, self._main.states[: len(copy)]))
+        self._runner.compute(lambda: _fill(copy, self.main.states[: len(copy)]))
         self._launched.append(copy)
 
     def observe(self, kept: list[tuple[Text, Chunk, int]], seconds: float) -> None:

@@ -9,24 +9,25 @@ from engine.config import EngineConfig
 from engine.errors import EngineError
 from engine.executor.device import Device
 from engine.executor.inputs import Limits
+from engine.executor.resident import Stage
 from engine.executor.speculation.drafter import LONGEST, Drafter
-from engine.executor.speculation.mtp import Head, HeadDrafter, Tapped
+from engine.executor.speculation.mtp import Head, HeadDrafter
 from engine.executor.speculation.ngram import NgramDrafter
 from engine.executor.speculation.small_model import IN_STEP, ModelDrafter
-from engine.executor.speculation.understudy import Stage
-from engine.models.config import ModelConfig, read_config
+from engine.models.config import read_config
 from engine.models.decoder import Decoder
 from engine.models.files import locate, read_json
 from engine.models.model import Model
-from engine.models.opening import Opened, open_model
+from engine.models.opening import Opened, Opener
 
 _MOST_MEMORY = 1 / 16
 
 
 def open_drafter(
-    settings: EngineConfig, config: ModelConfig, main: Opened, device: Device, limits: Limits
+    settings: EngineConfig, main: Opened, device: Device, limits: Limits
 ) -> tuple[Drafter | None, Opened]:
-    """The drafter, and the model as it must then be run. Its loader must still be open."""
+    """The drafter, and the model as it must then be run. Its checkpoint must still be open."""
+    config = main.config
     if settings.speculate == "off":
         return None, main
     if settings.speculate == "auto":  # only where it changes no bit, and is known to cost little
@@ -39,15 +40,14 @@ def open_drafter(
         return NgramDrafter(), main
     if settings.speculate != "mtp":
         try:
-            return _small_model(settings, config, main, device, limits), main
+            return _small_model(settings, main, device, limits), main
         except EngineError as error:
             raise EngineError(f"speculate {settings.speculate!r}: {error}") from None
     if not (isinstance(main.model, Decoder) and config.text.get("num_nextn_predict_layers")):
         raise EngineError("speculate 'mtp' needs a native model with num_nextn_predict_layers")
     head = Head(main.model, main.loader, limits.max_tokens)
-    tapped = Tapped(main.model, device.ops, limits.max_tokens)
-    stage = _stage(settings, head, main.model, device, limits)
-    return HeadDrafter(tapped, head, main.loader, stage), main._replace(model=tapped)
+    drafter = HeadDrafter(main, head, _stage(settings, head, main.model, device, limits))
+    return drafter, main._replace(model=drafter.main)
 
 
 def with_room_for_drafts(limits: Limits, device: Device) -> Limits:
@@ -56,13 +56,11 @@ def with_room_for_drafts(limits: Limits, device: Device) -> Limits:
     return replace(limits, max_sequences=max(limits.max_sequences, min(most)))
 
 
-def _small_model(
-    settings: EngineConfig, config: ModelConfig, main: Opened, device: Device, limits: Limits
-) -> Drafter:
+def _small_model(settings: EngineConfig, main: Opened, device: Device, limits: Limits) -> Drafter:
     own = read_config(locate(settings.speculate, weights=settings.load_format != "dummy"))
     if own.task != "generate":
         raise EngineError("it is not a model that generates")
-    if len({*filter(None, map(_vocabulary, (own.folder, config.folder)))}) > 1:
+    if len({*filter(None, map(_vocabulary, (own.folder, main.config.folder)))}) > 1:
         raise EngineError("its tokenizer's vocabulary is not the model's")
     as_saved = msgspec.structs.replace(
         settings,
@@ -72,7 +70,8 @@ def _small_model(
         language_model_only=True,
         load_format="dummy" if settings.load_format == "dummy" else "auto",
     )
-    draft = open_model(as_saved, own, device.ops, device.free_memory())
+    draft = Opener(as_saved, own, device.ops, device.free_memory(), hashed=False).open()
+    draft.loader.checkpoint.finish()
     if draft.model.vocab_size != main.model.vocab_size:
         sizes = draft.model.vocab_size, main.model.vocab_size
         raise EngineError("its vocabulary has {} tokens, and the model's {}".format(*sizes))
@@ -81,8 +80,7 @@ def _small_model(
         max_model_len=min(limits.max_model_len, draft.length),
         max_tokens=IN_STEP * limits.max_sequences + device.default_max_tokens // 8,
     )
-    stage = _stage(settings, draft.model, main.model, device, limits)
-    return ModelDrafter(draft.model, draft.loader, stage)
+    return ModelDrafter(draft, _stage(settings, draft.model, main.model, device, limits))
 
 
 def _vocabulary(folder: Path) -> bytes | None:
@@ -100,5 +98,4 @@ def _stage(
     room = device.free_memory() * min(own / (own + theirs), _MOST_MEMORY)
     tokens = settings.device_cache_tokens or limits.max_sequences * limits.max_model_len
     page_count = max(1, min(int(room // own), -(-tokens // limits.page_size)))
-    graphs = model.capturable and not settings.enforce_eager and device.ops.name != "reference"
-    return Stage(device, limits, page_count, graphs)
+    return Stage(settings, device, limits, page_count)

@@ -2,14 +2,11 @@
 
 import time
 
-import torch
-
+from engine.executor.resident import Stage
 from engine.executor.speculation.drafter import Text
-from engine.executor.speculation.understudy import Round, Stage, Understudy
+from engine.executor.speculation.understudy import Round, Understudy
 from engine.messages import Chunk
-from engine.models.loader import Loader
-from engine.models.model import Model
-from engine.models.updates import LiveWeights
+from engine.models.opening import Opened
 from engine.recipe import Recipe
 from engine.scheduler.chain import Chain
 
@@ -25,9 +22,8 @@ _MOST_SAVED_SECONDS = 2.0
 class ModelDrafter(Understudy):
     """It reads a text only once drafts are wanted, a piece at each step, and caches its pages."""
 
-    def __init__(self, model: Model, loader: Loader, stage: Stage) -> None:
-        super().__init__(model, loader, stage)
-        self._weights = LiveWeights(loader).tensors
+    def __init__(self, opened: Opened, stage: Stage) -> None:
+        super().__init__(opened, stage)
         self._chains: dict[Text, Chain] = {}
         self._credit = 0.0
 
@@ -52,14 +48,6 @@ class ModelDrafter(Understudy):
 
     def clear(self) -> None:
         self._pool.clear()
-
-    def sleep(self) -> None:
-        super().sleep()
-        self._move_weights(torch.device("cpu"))
-
-    def wake(self) -> None:
-        self._move_weights(self._device.ops.device)
-        super().wake()
 
     def _first_round(self, counts: dict[Text, int]) -> Round:
         """Each text's unread tokens, or as many as there is time for. The nearest go first."""
@@ -119,13 +107,6 @@ class ModelDrafter(Understudy):
         if text not in self._chains:
             self._chains[text] = Chain(b"draft", text.recipe, self._limits.page_size)
         return self._chains[text].extend(text.tokens, count)
-
-    def _move_weights(self, where: torch.device) -> None:
-        def move() -> None:
-            for tensor in self._weights:
-                tensor.data = tensor.data.to(where)
-
-        self._runner.compute(move).result()
 
 
 def _alike(recipe: Recipe) -> Recipe:

@@ -7,34 +7,20 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import takewhile
 from operator import eq
-from typing import NamedTuple
 
-from engine.executor.device import Device, Stream
-from engine.executor.inputs import Limits
-from engine.executor.inserts import Inserts
-from engine.executor.runner import Runner
+from engine.executor.device import Stream
+from engine.executor.resident import Resident, Stage
 from engine.executor.speculation.drafter import Drafter, Odds, Text
 from engine.executor.speculation.pace import Costs
 from engine.executor.step import Step
 from engine.messages import STEPS_IN_FLIGHT, Chunk
-from engine.models.adapters.bank import Bank
-from engine.models.loader import Loader
-from engine.models.model import Model
+from engine.models.opening import Opened
 from tiers.pool import PagePool
 
 _FIRST_ODDS = 0.7
 
 Round = list[tuple[Text, Chunk]]
 """One step of the drafter. Chunks of one token come first."""
-
-
-class Stage(NamedTuple):
-    """Where a network runs."""
-
-    device: Device
-    limits: Limits
-    page_count: int
-    graphs: bool
 
 
 @dataclass(slots=True)
@@ -50,23 +36,18 @@ class Track:
 
 
 class Understudy(Drafter):
-    def __init__(self, model: Model, loader: Loader, stage: Stage) -> None:
-        self._model, self._loader = model, loader
-        self._device, self._limits, page_count, self._graphs = stage
-        self._pool = PagePool(page_count)
+    def __init__(self, opened: Opened, stage: Stage) -> None:
+        self._opened, self._stage = opened, stage
+        self._device, self._limits = stage.device, stage.limits
+        self._pool = PagePool(stage.page_count)
         self._odds = Odds(_FIRST_ODDS)
         self._costs = Costs()
         self._tracks: dict[Text, Track] = {}
         self._in_flight = deque[Future[float]]()
 
     def start(self, compute: Stream) -> None:
-        width = self._model.hidden_size
-        bank = Bank(self._loader, width, 1)
-        extras = bank, Inserts(self._device, width, bank, None)
-        self._runner = Runner(
-            self._model, self._device, compute, self._limits, self._pool.size, *extras
-        )
-        self._capture()
+        self._resident = Resident(self._opened, self._stage, compute)
+        self._runner = self._resident.runner
         self._runner.warm_up(min(self._device.warm_up_tokens, self._limits.max_tokens))
 
     def chances(self, text: Text, most: int) -> list[float]:
@@ -92,12 +73,11 @@ class Understudy(Drafter):
 
     def sleep(self) -> None:
         self._pool.clear()
-        self._runner.drop_graphs()
-        self._runner.compute(lambda: self._device.release(self._runner.pages)).result()
+        self._runner.compute(self._resident.release).result()
 
     def wake(self) -> None:
-        self._runner.compute(lambda: self._device.reclaim(self._runner.pages)).result()
-        self._capture()
+        self._runner.compute(self._resident.reclaim).result()
+        self._resident.capture()
 
     def _confirm(self, text: Text, hits: int) -> None:
         """So many of the text's latest drafts were right."""
@@ -162,7 +142,3 @@ class Understudy(Drafter):
         for text, each in drafts.items():
             self._tracks[text].drafts, self._tracks[text].drafted_at = each, len(text.tokens)
         return drafts
-
-    def _capture(self) -> None:
-        if self._graphs:
-            self._runner.capture_graphs()

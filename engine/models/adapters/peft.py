@@ -13,19 +13,22 @@ from torch import Tensor
 
 from engine.errors import EngineError, InvalidRequest
 from engine.models.checkpoint import Safetensors, joint_digest
-from engine.models.files import read_json
+from engine.models.files import path_of, read_json
 from engine.validation import checked
 
 Rank = Annotated[int, Meta(ge=1, le=512)]
+Alpha = Annotated[float, Meta(ge=-1e30, le=1e30)]  # which rules out NaN and infinity
 Options = TypeVar("Options", bound=msgspec.Struct)
 
 _FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_A\.weight")
+_DECODER = re.compile(r"^(model\.language_model|language_model\.model)\.")
 
 # These say how an adapter was made, or which tensors it has. They change nothing that it computes.
 _HISTORY = {
     *("peft_type", "peft_version", "task_type", "inference_mode", "auto_mapping", "revision"),
     *("base_model_name_or_path", "lora_dropout", "megatron_core", "qalora_group_size"),
     *("layers_to_transform", "layers_pattern", "exclude_modules", "eva_config"),
+    "fan_in_fan_out",  # of the base weight, which GPT-2 stores transposed
     *("token_dim", "num_attention_heads", "num_layers", "tokenizer_name_or_path"),
     *("prompt_tuning_init", "prompt_tuning_init_text", "tokenizer_kwargs"),
 }
@@ -47,11 +50,11 @@ class Content:
 
 class _Lora(msgspec.Struct):
     r: Rank
-    lora_alpha: float
+    lora_alpha: Alpha
     target_modules: str | list[str]
     use_rslora: bool = False
     rank_pattern: dict[str, Rank] = {}
-    alpha_pattern: dict[str, float] = {}
+    alpha_pattern: dict[str, Alpha] = {}
     bias: Literal["none"] = "none"
     init_lora_weights: bool | Literal["gaussian", "eva", "orthogonal"] = True
     """The other ways change the base model too."""
@@ -68,9 +71,8 @@ class _Lora(msgspec.Struct):
             return next(found, usual)
 
         rank = int(setting(self.rank_pattern, self.r))
-        return rank, setting(self.alpha_pattern, self.lora_alpha) / rank ** (
-            0.5 if self.use_rslora else 1
-        )
+        alpha = setting(self.alpha_pattern, self.lora_alpha)
+        return rank, alpha / rank ** (0.5 if self.use_rslora else 1)
 
 
 class _PromptTuning(msgspec.Struct):
@@ -82,7 +84,7 @@ def read_adapter(folder: Path, shapes: Mapping[str, tuple[int, int]], hidden: in
     """`shapes` are the outputs and inputs of the modules that can be adapted."""
     path = folder / "adapter_config.json"
     config, file = read_json(path), folder / "adapter_model.safetensors"
-    if not file.is_file():
+    if not path_of(file).is_file():
         raise EngineError(f"{folder} has no {file.name}")
     try:
         match config.get("peft_type"):
@@ -109,24 +111,31 @@ def _options(config: dict[str, object], kind: type[Options]) -> Options:
 def _read_lora(
     options: _Lora, checkpoint: Safetensors, shapes: Mapping[str, tuple[int, int]]
 ) -> Content:
-    factors, scales = {}, []
+    factors: dict[str, Factors] = {}
+    modules, scales = {_plain(module): module for module in shapes}, []
     for name in sorted(checkpoint.files):
         if not (found := _FACTOR.fullmatch(name)):
             continue
-        module = found[1].replace("model.language_model.", "model.")  # as vision models are saved
-        if module not in shapes:
+        if not (module := modules.get(_plain(found[1]))):
             raise EngineError(f"tensor {name!r} is for a module that cannot be adapted")
+        if module in factors:
+            raise EngineError(f"tensor {name!r} is for a module that another is for too")
         if not options.targets(found[1]):
             raise EngineError(f"tensor {name!r} is for a module outside target_modules")
         (outputs, inputs), (rank, scale) = shapes[module], options.rank_and_scale(found[1])
         down = _finite(checkpoint, name, rank, inputs)
         up = _finite(checkpoint, name.replace("lora_A", "lora_B"), outputs, rank)
-        factors[module] = Factors(down, (up.float() * scale))
+        factors[module] = Factors(down, up.float() * scale)
         scales.append(float(scale).hex())
     digest = hashlib.sha256(" ".join([joint_digest(checkpoint.finish()), *scales]).encode())
     if not factors:
         raise EngineError("the adapter has no tensors")
     return Content(digest.hexdigest(), factors)
+
+
+def _plain(module: str) -> str:
+    """A vision model's decoder has had three names, and an adapter may use any of them."""
+    return _DECODER.sub("model.", module)
 
 
 def _finite(checkpoint: Safetensors, name: str, *shape: int) -> Tensor:

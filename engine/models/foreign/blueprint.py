@@ -1,9 +1,7 @@
 """A transformers model before it has weights, and the reasons to refuse one that early."""
 
-import copy
 import hashlib
 import inspect
-import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,10 +10,14 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.dynamic_module_utils import (
+    get_class_from_dynamic_module,
+    get_relative_import_files,
+)
 
 from engine.errors import EngineError
-from engine.models.config import ModelConfig
+from engine.models import identity
+from engine.models.config import Json, ModelConfig
 from engine.models.foreign.skeleton import without_weights
 
 _AUTO = {
@@ -24,7 +26,6 @@ _AUTO = {
     "score": ("AutoModelForSequenceClassification", "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING"),
 }
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
-_HISTORY = "transformers_version", "_name_or_path"
 
 
 class Unfit(EngineError):
@@ -46,12 +47,11 @@ def their_code(doing: str) -> Iterator[None]:
 class Blueprint:
     def __init__(self, config: ModelConfig, dtype: torch.dtype, trust_remote_code: bool) -> None:
         self.task = config.task
-        fields = {name: value for name, value in config.fields.items() if name not in _HISTORY}
-        self.identity = {"transformers": json.dumps(fields, sort_keys=True)}
-        fields.pop("quantization_config", None)  # our own loader reads such weights
+        # The file's own fields, since those of the parsed config vary with transformers' version.
+        self.identity = {"transformers": identity.of_config(config.for_transformers())}
         with their_code("reading its config"):
             config_class, model_class = self._classes(config, trust_remote_code)
-            self.config = config_class.from_dict(copy.deepcopy(fields))
+            self.config = config_class.from_dict(_with_whole_rope(config.for_transformers()))
         _check(self.config, model_class)
         with their_code("building it"):
             with without_weights():
@@ -83,10 +83,24 @@ class Blueprint:
             get_class_from_dynamic_module(remote[name], config.folder)
             for name in ("AutoConfig", auto)
         )
-        sources = [*sorted(config.folder.glob("*.py")), Path(inspect.getfile(model_class))]
-        digests = (hashlib.sha256(path.read_bytes()).hexdigest() for path in sources)
-        self.identity["code"] = " ".join(digests)
+        self.identity["code"] = _digests_of_code(config_class, model_class)
         return config_class, model_class
+
+
+def _digests_of_code(*classes: type) -> str:
+    """Of the files that define these classes, and of all those beside them that they import."""
+    files = [inspect.getfile(each) for each in classes]
+    files += [other for file in files for other in get_relative_import_files(file)]
+    return " ".join(sorted({hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in files}))
+
+
+def _with_whole_rope(fields: Json) -> Json:
+    """transformers puts `rope_scaling` in the place of `rope_parameters`, and loses the rest."""
+    if scaling := fields.get("rope_scaling"):
+        newer = fields.get("rope_parameters") or {}
+        kept = newer.keys() & {"rope_theta", "partial_rotary_factor"}
+        fields["rope_scaling"] = {name: newer[name] for name in kept} | scaling
+    return fields
 
 
 def _check(config: Any, model_class: Any) -> None:

@@ -18,6 +18,7 @@ from engine.models.foreign.paging import STEP
 from engine.models.foreign.skeleton import hold_tensor, replace
 from engine.models.linear import Linear
 from engine.models.loader import Loader, Source, stack_experts
+from engine.models.quantization.plan import TABLES
 from engine_kernels.ops import Ops
 from engine_kernels.weights import Matrix
 
@@ -32,6 +33,7 @@ class Projection(Linear):
 
     def __init__(self, loader: Loader, module: Any, name: str, stored: str) -> None:
         self.last_rows = 0
+        """How many its latest input had."""
         self._stored, self._turned = stored, isinstance(module, Conv1D)
         self._size, inputs = module.weight.shape[:: -1 if self._turned else 1]
         super().__init__(loader, inputs, {name: self._size}, module.bias is not None)
@@ -44,7 +46,7 @@ class Projection(Linear):
 
     def _read_weight(self, source: Source) -> Matrix:
         if not self._turned:
-            return self._ops.pack(source.quantizer.read(self._stored, self._size, self.inputs))
+            return self._ops.pack(source.weight(self._stored, self._size, self.inputs))
         weight = source.checkpoint.take(f"{self._stored}.weight", self.inputs, self._size)
         return self._ops.pack(source.quantizer.shrink(self._stored, weight.T.contiguous()))
 
@@ -121,6 +123,7 @@ class Filler:
         root.to(self._ops.device)  # the buffers that it computed
 
     def _match_names(self) -> None:
+        """By transformers' own rules, which rename old tensors and stack those of experts."""
         root, checkpoint = self._root, self._loader.checkpoint
         changes = get_model_conversion_mapping(root)
         renamings = [change for change in changes if isinstance(change, WeightRenaming)]
@@ -163,8 +166,8 @@ class Filler:
     def _table(self, name: str, module: Any) -> None:
         stored = self._source(f"{name}.weight").removesuffix(".weight")
         if stored not in self._tables:
-            # A quantization plan spares only the tables that it knows by name.
-            known = stored.endswith(("embed_tokens", "lm_head"))
+            # A plan would give one that it does not know by name as few bits as a projection.
+            known = stored.endswith(TABLES)
             read = self._loader.matrix if known else self._loader.exact_matrix
             self._tables[stored] = read(stored, *module.weight.shape)
         replace(module, "weight", Packed(self._ops, self._tables[stored]))

@@ -1,17 +1,17 @@
 """Reading weights that were published quantized, and quantizing others as they are read."""
 
-import copy
 from collections.abc import Iterable
-from typing import Self
 
+import msgspec
 from torch import Tensor
 
 from engine.errors import EngineError
+from engine.models import identity
 from engine.models.checkpoint import Checkpoint
 from engine.models.quantization import rounding
 from engine.models.quantization.compressed import CompressedTensors
 from engine.models.quantization.plan import Plan
-from engine.models.quantization.published import Awq, Fp8, Gptq, Published, parse
+from engine.models.quantization.published import Awq, Fp8, Gptq, Published
 from engine_kernels.weights import Weight
 
 _METHODS: dict[str, type[Published]] = {
@@ -24,38 +24,30 @@ _METHODS: dict[str, type[Published]] = {
 
 
 class Quantizer:
-    """`published` is config.json's `quantization_config`, and `setting` is `--quantization`."""
+    """`setting` is `--quantization`, and `published` is config.json's `quantization_config`."""
 
-    def __init__(self, checkpoint: Checkpoint, published: dict | None, setting: str | None) -> None:
-        self._checkpoint = checkpoint
+    def __init__(self, setting: str | None, published: dict | None = None) -> None:
         self._published = _published(published, setting) if published else None
         self._plan = Plan.of(setting) if setting and not published else None
-        self._stored: list[str] = []
-        self.modules: list[str] = []
-        """Those that a plan has been asked about."""
+        self.modules: set[str] = set()
+        """All that it has been given."""
 
     @property
     def identity(self) -> str:
         """All that changes the numbers, besides the checkpoint's tensors."""
         if self._published:
-            return self._published.identity
+            return identity.of_description(self._published.scheme)
         return f"rounding {rounding.VERSION}: {self._plan.identity}" if self._plan else ""
 
-    def over(self, checkpoint: Checkpoint) -> Self:
-        """For an update. It keeps the plan, whatever has since become of the plan's file."""
-        other = copy.copy(self)
-        other._checkpoint, other._stored, other.modules = checkpoint, [], []
-        return other
-
-    def read(self, module: str, outputs: int, inputs: int) -> Weight:
-        if self._published and self._published.stores(self._checkpoint, module):
-            self._stored.append(module)
-            return self._published.read(self._checkpoint, module, outputs, inputs)
-        return self.shrink(module, self._checkpoint.take(f"{module}.weight", outputs, inputs))
+    def read(self, checkpoint: Checkpoint, module: str, outputs: int, inputs: int) -> Weight:
+        if self._published and self._published.stores(checkpoint, module):
+            self.modules.add(module)
+            return self._published.read(checkpoint, module, outputs, inputs)
+        return self.shrink(module, checkpoint.take(f"{module}.weight", outputs, inputs))
 
     def shrink(self, module: str, weight: Tensor) -> Weight:
         """Quantize a weight of `module`, if that was asked for."""
-        self.modules.append(module)
+        self.modules.add(module)
         name = self._plan.choose(module) if self._plan else "none"
         if name == "none":
             return weight
@@ -64,17 +56,14 @@ class Quantizer:
             raise EngineError(f"{module} has weights that are too large for {name}, or not numbers")
         return quantized
 
-    def finish(self, elsewhere: Iterable[str] = ()) -> None:
-        """Call this when the model has taken its tensors, and before the checkpoint finishes.
-
-        `elsewhere` are the `modules` of the devices that have the rest of the model.
-        """
+    def check_plan(self, modules: Iterable[str]) -> None:
+        """`modules` are those of the whole model, on all its devices."""
         if self._plan:
-            for module in elsewhere:
-                self._plan.choose(module)
-            self._plan.finish()
-        if self._published:
-            self._published.finish(self._checkpoint, self._stored)
+            self._plan.check(modules)
+
+    def spares(self, checkpoint: Checkpoint) -> list[str]:
+        """The tensors for `take_spare`, once the model has taken its own."""
+        return self._published.spares(checkpoint, self.modules) if self._published else []
 
 
 def _published(config: dict, setting: str | None) -> Published:
@@ -87,4 +76,9 @@ def _published(config: dict, setting: str | None) -> Published:
         raise EngineError(
             f"--quantization {setting} cannot apply: the checkpoint is already in {method}"
         )
-    return parse(config, _METHODS[method])
+    try:
+        return msgspec.convert(config, _METHODS[method])
+    except msgspec.ValidationError as error:
+        raise EngineError(
+            f"the checkpoint's quantization_config is not supported: {error}"
+        ) from None

@@ -27,6 +27,8 @@ Layout = Literal[
 
 
 class Weights(msgspec.Struct):
+    """It enters page keys, so no name or default may change."""
+
     num_bits: Literal[4, 8] = 8
     type: Literal["int", "float"] = "int"
     symmetric: bool = True
@@ -46,14 +48,14 @@ class Weights(msgspec.Struct):
         return (1, self.group_size) if self.group_size and self.group_size > 0 else (0, -1)
 
 
-class Scheme(msgspec.Struct):
+class ConfigGroup(msgspec.Struct):
     targets: list[str]
     weights: Weights | None = None
     format: Layout | None = None
 
 
 class CompressedTensors(Published):
-    config_groups: dict[str, Scheme]
+    config_groups: dict[str, ConfigGroup]
     format: Layout
     sparsity_config: dict[str, Any] | None = None
     transform_config: dict[str, Any] | None = None
@@ -63,11 +65,20 @@ class CompressedTensors(Published):
             raise ValueError(f"`sparsity_config` has the format {layout!r}")
         if self.transform_config:
             raise ValueError("`transform_config` rotates the activations")
-        for target in (t for scheme in self.config_groups.values() for t in scheme.targets):
+        for target in self._by_target:
             try:
                 _matches(target, "")
             except re.error as error:
                 raise ValueError(f"the target {target!r} is not valid: {error}") from None
+
+    @property
+    def scheme(self) -> dict[str, object]:
+        return {"compressed-tensors": self._by_target}
+
+    @property
+    def _by_target(self) -> dict[str, Weights | None]:
+        """Of two groups that have one target, the later counts."""
+        return {t: group.weights for group in self.config_groups.values() for t in group.targets}
 
     def stores(self, checkpoint: Checkpoint, module: str) -> bool:
         return f"{module}.weight_scale" in checkpoint
@@ -88,8 +99,7 @@ class CompressedTensors(Published):
 
     def _weights_of(self, module: str) -> Weights:
         """A module's own name comes before a pattern, and a pattern before its class."""
-        schemes = self.config_groups.values()
-        by_target = {t: scheme.weights for scheme in schemes for t in scheme.targets}
+        by_target = self._by_target
         named = sorted((t for t in by_target if _matches(t, module)), key=lambda t: ("re:" in t, t))
         kind = "Embedding" if module.endswith("embed_tokens") else "Linear"
         if how := by_target.get(named[0] if named else kind):

@@ -1,30 +1,30 @@
 """Which format each module gets when it is quantized at load."""
 
 import json
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Self
 
 from engine.errors import EngineError
-from engine.models.files import read_json
+from engine.models.files import path_of, read_json
 from engine.models.quantization.rounding import METHODS
 
+TABLES = ("embed_tokens", "lm_head")
+"""How the names end of the modules that it knows to be an embedding or a head."""
+
 _FORMATS = (*METHODS, "none")
-_TABLES = ("embed_tokens", "lm_head")
 
 
 class Plan:
     def __init__(self, default: str, modules: dict[str, str]) -> None:
         self._default, self._modules = default, modules
-        self._unused = list(modules)
 
     @classmethod
     def of(cls, setting: str) -> Self:
         """From a format's name, or from the path of a file that mixes them."""
         if setting in _FORMATS:
             return cls(setting, {})
-        path = Path(setting).expanduser()
-        if not path.is_file():
+        if not (path := path_of(setting)).is_file():
             raise EngineError(
                 f"--quantization {setting!r} is not a file, nor one of {', '.join(METHODS)}"
             )
@@ -44,20 +44,22 @@ class Plan:
 
     @property
     def identity(self) -> str:
+        """The patterns keep their order, since the first match decides."""
         return json.dumps([self._default, self._modules])
 
     def choose(self, module: str) -> str:
-        for pattern, name in self._modules.items():
-            if fnmatchcase(module, pattern):
-                if pattern in self._unused:
-                    self._unused.remove(pattern)
-                return name
-        if self._default != "none" and module.endswith(_TABLES):
+        if (pattern := self._first_match(module)) is not None:
+            return self._modules[pattern]
+        if self._default != "none" and module.endswith(TABLES):
             return "int8-group"  # their rows have outliers, and errors go straight into the logits
         return self._default
 
-    def finish(self) -> None:
-        if self._unused:
+    def check(self, modules: Iterable[str]) -> None:
+        deciding = set(map(self._first_match, modules))
+        if idle := [pattern for pattern in self._modules if pattern not in deciding]:
             raise EngineError(
-                f"the quantization pattern {self._unused[0]!r} is the first match for no module"
+                f"the quantization pattern {idle[0]!r} is the first match for no module"
             )
+
+    def _first_match(self, module: str) -> str | None:
+        return next((pattern for pattern in self._modules if fnmatchcase(module, pattern)), None)

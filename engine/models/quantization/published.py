@@ -1,7 +1,8 @@
 """The layouts of AWQ, GPTQ and FP8 checkpoints, and what all published formats share."""
 
 import logging
-from typing import Any, Literal, TypeVar
+from collections.abc import Iterable
+from typing import Any, Literal
 
 import msgspec
 import torch
@@ -13,8 +14,6 @@ from engine_kernels.weights import Format, Quantized
 
 log = logging.getLogger("kvtier")
 
-Config = TypeVar("Config")
-
 WORDS, FP8 = (torch.int32,), (torch.float8_e4m3fn,)
 INTEGERS: dict[int, Format] = {4: "int4", 8: "int8"}
 
@@ -23,21 +22,13 @@ _OF_ACTIVATIONS = ("input_scale", "input_zero_point", "activation_scale", "outpu
 _OF_KV = ("k_scale", "v_scale", "kv_scale", "q_scale", "prob_scale", "k_zero_point", "v_zero_point")
 
 
-def parse(config: dict[str, Any], kind: type[Config]) -> Config:
-    try:
-        return msgspec.convert(config, kind)
-    except msgspec.ValidationError as error:
-        raise EngineError(
-            f"the checkpoint's quantization_config is not supported: {error}"
-        ) from None
-
-
 class Published(msgspec.Struct):
     """The part of a `quantization_config` that says how to read the tensors."""
 
     @property
-    def identity(self) -> str:
-        return f"{type(self).__name__} {msgspec.json.encode(self, order='sorted').decode()}"
+    def scheme(self) -> dict[str, object]:
+        """All that `read` goes by, besides the tensors. It enters page keys."""
+        raise NotImplementedError
 
     def stores(self, checkpoint: Checkpoint, module: str) -> bool:
         """Whether this module is among those that were quantized."""
@@ -46,22 +37,26 @@ class Published(msgspec.Struct):
     def read(self, checkpoint: Checkpoint, module: str, outputs: int, inputs: int) -> Quantized:
         raise NotImplementedError
 
-    def finish(self, checkpoint: Checkpoint, modules: list[str]) -> None:
-        """Take what lies beside these modules' weights."""
-        owners = {*modules, *(module.rpartition(".")[0] for module in modules)}
+    def spares(self, checkpoint: Checkpoint, modules: Iterable[str]) -> list[str]:
+        """What lies beside these modules' weights, and is of no use here."""
+        stored = {module for module in modules if self.stores(checkpoint, module)}
+        owners = stored | {module.rpartition(".")[0] for module in stored}
         names = (f"{owner}.{end}" for owner in sorted(owners) for end in _OF_ACTIVATIONS + _OF_KV)
-        spare = [name for name in names if name in checkpoint]
-        for name in spare:
-            take_any(checkpoint, name, (*FLOATS, *FP8, torch.int8))
-        if spare:
+        if scales := [name for name in names if name in checkpoint]:
             log.info(
                 "%d scales such as %s are not needed: activations and KV are scaled as they come",
-                *(len(spare), spare[0]),
+                *(len(scales), scales[0]),
             )
-        # Some packers write a bias of zeros for a module that has none.
-        for name in sorted({f"{module}.bias" for module in modules} - checkpoint.taken.keys()):
-            if name in checkpoint and take_any(checkpoint, name, FLOATS).any():
-                raise EngineError(f"the model has no use for the checkpoint's tensor {name!r}")
+        biases = sorted({f"{module}.bias" for module in stored} - checkpoint.taken.keys())
+        return scales + [name for name in biases if name in checkpoint]
+
+
+def take_spare(checkpoint: Checkpoint, name: str) -> None:
+    """Some packers write a bias of zeros for a module that has none. Any other is refused."""
+    if not name.endswith(".bias"):
+        take_any(checkpoint, name, (*FLOATS, *FP8, torch.int8))
+    elif take_any(checkpoint, name, FLOATS).any():
+        raise EngineError(f"the model has no use for the checkpoint's tensor {name!r}")
 
 
 class Awq(Published):
@@ -71,6 +66,10 @@ class Awq(Published):
     group_size: int = 128
     version: Literal["gemm", "GEMM"] = "gemm"
     format: Literal["gemm"] = "gemm"
+
+    @property
+    def scheme(self) -> dict[str, object]:
+        return {"awq": self.bits, "group": self.group_size}
 
     def read(self, checkpoint: Checkpoint, module: str, outputs: int, inputs: int) -> Quantized:
         def fields(name: str, rows: int) -> Tensor:
@@ -96,13 +95,21 @@ class Gptq(Published):
         if self.dynamic:
             raise ValueError("`dynamic` overrides settings by module")
 
+    @property
+    def version(self) -> int:
+        return 2 if (self.checkpoint_format or self.format) == "gptq_v2" else 1
+
+    @property
+    def scheme(self) -> dict[str, object]:
+        return {"gptq": self.bits, "group": self.group_size, "version": self.version}
+
     def read(self, checkpoint: Checkpoint, module: str, outputs: int, inputs: int) -> Quantized:
         group, groups = grouping(module, self.group_size, inputs)
         codes = checkpoint.take(
             f"{module}.qweight", inputs * self.bits // 32, outputs, dtypes=WORDS
         )
         zeros = checkpoint.take(f"{module}.qzeros", groups, outputs * self.bits // 32, dtypes=WORDS)
-        if (self.checkpoint_format or self.format) != "gptq_v2":
+        if self.version == 1:
             # Version 1 takes one from every zero, a word at a time, so that a 0 borrows.
             zeros = zeros + (0x11111111 if self.bits == 4 else 0x01010101)
         weight = Quantized(
@@ -118,6 +125,10 @@ class Gptq(Published):
 class Fp8(Published):
     weight_block_size: tuple[int, int] | None = None
     fmt: Literal["e4m3"] = "e4m3"
+
+    @property
+    def scheme(self) -> dict[str, object]:
+        return {"fp8": self.fmt, "block": self.weight_block_size}
 
     def stores(self, checkpoint: Checkpoint, module: str) -> bool:
         return f"{module}.weight_scale" in checkpoint or f"{module}.weight_scale_inv" in checkpoint

@@ -1,0 +1,37 @@
+"""How settings are written in page keys. A change to either form strands the pages on disk."""
+
+import json
+
+import msgspec
+
+# These tell where a config came from or how it was saved, and change nothing that is computed.
+_HISTORY = {
+    *("transformers_version", "_name_or_path", "name_or_path", "_commit_hash"),
+    *("dtype", "torch_dtype", "use_cache", "processor_class", "image_processor_type"),
+}
+
+
+def of_description(value: object) -> str:
+    """Of our own structs. A field that equals its default is left out, so fields can be added."""
+    return msgspec.json.encode(_without_defaults(value), order="sorted").decode()
+
+
+def of_config(value: object) -> str:
+    """Of JSON from a model's folder, for code that is not ours and may read any field."""
+    return json.dumps(_without_history(value), sort_keys=True)
+
+
+def _without_defaults(value: object) -> object:
+    # msgspec's own `omit_defaults` keeps a float that is equal to the default but another object.
+    if isinstance(value, msgspec.Struct):
+        given = ((field, getattr(value, field.name)) for field in msgspec.structs.fields(value))
+        value = {field.name: each for field, each in given if each != field.default}
+    if isinstance(value, dict):
+        return {name: _without_defaults(each) for name, each in value.items()}
+    return value
+
+
+def _without_history(value: object) -> object:
+    if isinstance(value, dict):
+        return {k: _without_history(each) for k, each in value.items() if k not in _HISTORY}
+    return value
