@@ -9,6 +9,7 @@ import re
 import shutil
 import sys
 import tempfile
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,7 @@ _OPERANDS = {
     torch.bfloat16: types.CPointer(BFLOAT16),
 }
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
+_ONE_AT_A_TIME = threading.Lock()  # Numba's cache folder is a setting of the whole process
 
 inline: Callable[[Callable[..., Any]], Any] = numba.njit(
     forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS
@@ -52,18 +54,19 @@ def compile_kernel(kernel: Callable[..., None], operands: tuple[object, ...]) ->
 
 def compile_function(function: Callable[..., Any], signature: Any) -> Any:
     """A folder that cannot be written, or that holds damaged code, costs only time."""
-    folder = Path(_cache_folder(function.__module__))
-    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()  # or Numba would choose another by itself
-        return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
-    except (OSError, EOFError, pickle.UnpicklingError):
-        _warn_of(folder.parent)
-        shutil.rmtree(folder, ignore_errors=True)
-        return numba.cfunc(signature, **_OPTIONS)(function)
-    finally:
-        numba.config.CACHE_DIR = usual
+    with _ONE_AT_A_TIME:
+        folder = Path(_cache_folder(function.__module__))
+        usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()  # or Numba would choose another by itself
+            return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            _warn_of(folder.parent)
+            shutil.rmtree(folder, ignore_errors=True)
+            return numba.cfunc(signature, **_OPTIONS)(function)
+        finally:
+            numba.config.CACHE_DIR = usual
 
 
 @functools.cache

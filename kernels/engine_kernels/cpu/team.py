@@ -74,7 +74,7 @@ class Job:
     """
 
     def __init__(self, team: Team) -> None:
-        self._team = team
+        self._team, self._work = team, _native(_work, ctypes.CFUNCTYPE)
         self._counters = np.zeros(2 * _DONE, np.int64)
         self._parts: list[np.ndarray] = []
         self._latest: list[bytes] = []
@@ -109,10 +109,9 @@ class Job:
         _native(_publish, ctypes.PYFUNCTYPE)(self._parts[-1][1 - _WORDS :].ctypes.data, address)
 
     def _join(self, starting: Callable[[], None] = lambda: None) -> None:
-        work = _native(_work, ctypes.CFUNCTYPE)
         addresses = self._parts[0].ctypes.data, self._counters.ctypes.data
         starting()
-        work(*addresses)
+        self._work(*addresses)
 
 
 @functools.cache
