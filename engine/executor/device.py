@@ -25,7 +25,10 @@ class Device(ABC):
     warm_up_tokens: int
     """The largest step worth running before the first request."""
     repeated_tokens = 0
-    """The largest step worth capturing while serving, once its shape has come again."""
+    """The largest step worth capturing while serving, once its shape has come again.
+
+    Ranks see different shapes, so it must be 0 where capturing runs their collectives, as on CUDA.
+    """
 
     def span(self, name: str) -> AbstractContextManager[object]:
         """Names a block's work in a profile."""

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -111,6 +112,17 @@ def test_interposed_work_keeps_its_place_and_a_fault_leaves_no_thread_waiting(th
         raise ZeroDivisionError
     assert seen == [1, 2**8, 2**11, 2**28]
     assert ops._team.others.submit(int).result(30) == 0
+
+
+def test_what_interposed_work_holds_lasts_for_the_launches_that_follow_it():
+    ops = CpuOps(CPU, torch.float32)
+    with ops.deferred():
+        received = torch.empty(1, 16)
+        ops.interpose(lambda received=received: received.fill_(3))
+        alive = weakref.ref(received)
+        del received
+        assert alive() is not None
+    assert alive() is None
 
 
 def doubled(number):

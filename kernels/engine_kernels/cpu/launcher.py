@@ -36,6 +36,8 @@ class Launcher(Ops):
         self._empty = ActivationPool().empty
         self._recording: list[Launches] | None = None
         self._job: Job | None = None
+        self._interposed: list[Launches] = []
+        """Work that has run in a deferred block. Launches still read the tensors that it holds."""
 
     @contextmanager
     def record(self) -> Iterator[list[Launches]]:
@@ -53,6 +55,7 @@ class Launcher(Ops):
             yield
         finally:
             self._finish_job()
+            self._interposed.clear()
 
     def interpose(self, work: Callable[..., object], *operands: Tensor) -> None:
         self.run(partial(work, *map(_borrowed, operands)))
@@ -67,7 +70,9 @@ class Launcher(Ops):
                 continue
             deferring = self._finish_job()
             part()
-            self._job = Job(self._team) if deferring else None
+            if deferring:
+                self._job = Job(self._team)
+                self._interposed.append(part)
 
     def _finish_job(self) -> bool:
         """Returns whether there was one."""
