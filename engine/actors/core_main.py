@@ -10,6 +10,7 @@ import socket
 import sys
 from typing import Any, NoReturn
 
+import psutil
 import uvloop
 
 from engine import messages as m
@@ -41,9 +42,16 @@ class FrontLink(Link):
 
     def exit(self, status: int) -> NoReturn:
         """At once: a thread that is stuck on a dead disk must not keep the process alive."""
-        if self.sockets and os.getppid() != self._front:
+        if self.sockets and self._front_has_died():
             shutil.rmtree(self.sockets, ignore_errors=True)
         os._exit(status)
+
+    def _front_has_died(self) -> bool:
+        """Its socket closes before its children get a new parent, but after its memory has gone."""
+        try:
+            return os.getppid() != self._front or not psutil.Process(self._front).cmdline()
+        except psutil.Error as error:
+            return isinstance(error, psutil.NoSuchProcess)
 
 
 async def main(end: socket.socket) -> None:

@@ -87,6 +87,7 @@ def two_nodes(model):
         assert [count > LONG + 1 for count in generated(server) if count] == [True]
         assert server.stop() == 0
     until(lambda: not cores_under(os.getpid()), 25)
+    assert not list(Path.home().rglob("kvtier-*"))
     return {"prompt": prompt(100), "tokens": cold.tokens, "logprobs": cold.logprobs}
 
 

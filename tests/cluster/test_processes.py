@@ -2,6 +2,7 @@
 
 import json
 import urllib.request
+from pathlib import Path
 
 import psutil
 import pytest
@@ -14,6 +15,10 @@ from tests.support.models import expected_logprobs
 def is_right(tiny, tokens, reply):
     expected = expected_logprobs(tiny, tokens, reply.tokens).tolist()
     return reply.logprobs == pytest.approx(expected, abs=0.001)
+
+
+def socket_folders(core):
+    return {Path(link.laddr).parent for link in core.net_connections("unix") if link.laddr}
 
 
 def test_a_split_server_is_right_outlives_a_replica_and_hits_after_a_restart(tiny, tmp_path):
@@ -41,8 +46,10 @@ def test_a_split_server_is_right_outlives_a_replica_and_hits_after_a_restart(tin
         assert json.load(post(server, "/admin/replicas/remove", replica=0)) == {"removed": 0}
         assert "the only one" in refusal(server, "/admin/replicas/remove", replica=1)
         assert len(cores_under(server.process.pid)) == 2
+        (sockets,) = socket_folders(cores[1])
         server.process.kill()
     assert psutil.wait_procs(processes, timeout=15)[1] == []
+    assert not sockets.exists()
 
     with serve(tiny, dp=2, **split) as server:
         warm = Stream(server, prompt(100)).finish()
