@@ -3,6 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
+# pip skips compiling, so Python must keep what it compiles, or every start takes seconds longer.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: serve test test-full lint
 
 serve: .venv/installed
