@@ -3,7 +3,7 @@
 import logging
 from typing import NamedTuple
 
-from engine.config import EngineConfig, disk_cache_folder, format_size, read_cipher
+from engine.config import EngineConfig, disk_cache_folder, read_cipher
 from engine.errors import EngineError
 from tiers.disk.backend import DiskBackend
 from tiers.disk.cap import default_cap
@@ -11,6 +11,7 @@ from tiers.disk.index import JOURNAL_BYTES
 from tiers.disk.segment import record_size
 from tiers.disk.writer import DiskSettings
 from tiers.host.tier import HostTier
+from tiers.sizes import format_size
 
 log = logging.getLogger("kvtier")
 

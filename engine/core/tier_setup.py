@@ -9,7 +9,7 @@ import socket
 import threading
 from typing import NamedTuple
 
-from engine.config import EngineConfig, format_size
+from engine.config import EngineConfig
 from engine.core.disk_setup import open_disk
 from engine.core.remote_setup import open_remote
 from engine.errors import EngineError
@@ -22,6 +22,7 @@ from tiers.host.transfers import Transfers
 from tiers.manager import TierManager
 from tiers.memory import available_memory
 from tiers.pages import TIERS, Tier
+from tiers.sizes import format_size
 
 _STAGING_STEPS = 4  # with no host cache, the arena has room for this many steps' pages
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 from torch.cuda import get_device_capability
 
-from engine.config import EngineConfig, format_size
+from engine.config import EngineConfig
 from engine.errors import EngineError
 from engine.models.architecture import Architecture
 from engine.models.checkpoint import Checkpoint, NoWeights, RandomWeights, Safetensors
@@ -27,6 +27,7 @@ from engine_kernels.ops import Ops
 from engine_kernels.reference.activations import can_narrow
 from engine_kernels.system import return_freed_memory
 from engine_kernels.weights import Matrix
+from tiers.sizes import format_size
 
 if TYPE_CHECKING:
     from engine.multimodal.encoders import Encoder

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from engine.config import EngineConfig, disk_cache_folder, format_size
+from engine.config import EngineConfig, disk_cache_folder
 from engine.errors import EngineError
 from engine.models.config import read_config
 from engine.models.layout import ROUTED_EXPERTS
@@ -30,6 +30,7 @@ from engine.worker.spec_decode.speculator import Speculator
 from engine.worker.warmup import warm_up
 from engine.worker.weight_updates import WeightUpdater
 from engine_kernels.ops import UnsupportedModel
+from tiers.sizes import format_size
 
 _MAX_STATE_SHARE = 1 / 6
 _MAX_PAGES = 1 << 20  # beyond this, a tiny model's bookkeeping would outweigh its pages

@@ -7,13 +7,14 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from engine.config import disk_cache_folder, format_size, parse_size, read_cipher
+from engine.config import disk_cache_folder, parse_size, read_cipher
 from engine.errors import EngineError
 from server.cli import warm
 from server.protocols.responses.store import ResponseStore, store_file
 from tiers.disk import archive, maintenance
 from tiers.disk.maintenance import ModelUsage, Report
 from tiers.keys import tenant_digest
+from tiers.sizes import format_size
 
 _ACTIONS = {
     "stats": "Count the pages and their bytes, and give the folder's cap.",

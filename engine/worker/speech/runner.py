@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.config import format_size
 from engine.errors import EngineError
 from engine.models.whisper import DecoderInputs
 from engine.protocol.core_request import CoreRequest
@@ -19,6 +18,7 @@ from engine.worker.speech.decoding import WindowDecoding
 from engine.worker.speech.loading import SpeechBundle
 from engine_kernels.metadata import Batch
 from engine_kernels.ops import ceil_div
+from tiers.sizes import format_size
 
 _PAGE_SIZE = 16
 _DEFAULT_SLOTS, _DEFAULT_MEMORY_SHARE = 16, 1 / 8

@@ -1,30 +1,16 @@
 """The engine's settings. Each is a keyword of `Engine` and a flag of the command line."""
 
-import os
-import re
-from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 
-from engine.errors import EngineError, InvalidRequest
+from engine.config.values import parse_size
 from engine.validation import checked
-from engine_kernels.folders import user_cache
-from tiers.cipher import MIN_SECRET_BYTES, NO_CIPHER, AesGcmCipher, PageCipher
-from tiers.remote.url import BadUrl, RemoteUrl, parse_url, without_credentials
-from tiers.sizes import format_size as format_size
+from tiers.remote.url import without_credentials
 
-T = TypeVar("T")
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Size = str | Annotated[int, Meta(ge=0)]
-
-_MAX_SECRET_BYTES = 4096
-_UNITS = {"": 1, "b": 1}
-_UNITS |= {
-    prefix + ending: 1024**power for power, prefix in enumerate("kmgt", 1) for ending in ("", "ib")
-}
-_UNITS |= {f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", 1)}
 
 
 def about(group: str, description: str, value: str | None = None) -> Meta:
@@ -284,103 +270,3 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     @property
     def has_disk(self) -> bool:
         return self.disk_bytes != 0
-
-
-def make_config(**settings: Any) -> EngineConfig:
-    """A config with every setting checked. Paths may be given as `Path`s."""
-    plain = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items()}
-    config = checked_settings(plain, EngineConfig)
-    _check_attention_backend(config)
-    _check_parallel(config)
-    _check_replicas(config)
-    read_cipher(config.cache_key_file)
-    if config.remote_cache:
-        remote_url(config.remote_cache)
-    return msgspec.structs.replace(
-        config,
-        host_cache=config.host_bytes,
-        disk_cache=config.disk_bytes,
-        image_cache=config.image_bytes,
-    )
-
-
-def checked_settings(settings: dict[str, Any], kind: type[T], within: str = "") -> T:
-    for name, value in settings.items():
-        # A shell gives this for a variable that is not set. The model is judged by its files.
-        if isinstance(value, str) and not value and name != "model":
-            raise EngineError(f"bad setting: {within}{name}: it is empty")
-    try:
-        return checked(settings, kind)
-    except InvalidRequest as error:
-        raise EngineError(f"bad setting: {within}{error}") from None
-
-
-def _check_attention_backend(config: EngineConfig) -> None:
-    name = config.attention_backend
-    for unmet, needed in (
-        (config.deterministic, "--no-deterministic, since its bits depend on the batch"),
-        (config.kv_cache_dtype != "auto", "kv_cache_dtype auto, since it reads only 16-bit pages"),
-        (config.dtype == "float32", "a dtype of 16 bits"),
-        (name == "flash-attn" and config.page_size != 256, "a page_size of 256"),
-    ):
-        if unmet and name != "triton":
-            raise EngineError(f"bad setting: attention_backend {name} needs {needed}")
-
-
-def _check_parallel(config: EngineConfig) -> None:
-    checked_settings(config.eplb_config or {}, EplbConfig, "eplb_config: ")
-    for setting, needed in (
-        ("eplb_config", "enable_eplb"),
-        ("enable_eplb", "enable_expert_parallel"),
-        ("expert_placement", "enable_expert_parallel"),
-    ):
-        if getattr(config, setting) and not getattr(config, needed):
-            raise EngineError(f"bad setting: {setting} needs {needed}")
-    if config.enable_expert_parallel and config.tp == 1:
-        raise EngineError("bad setting: enable_expert_parallel needs a tp of 2 or more")
-
-
-def _check_replicas(config: EngineConfig) -> None:
-    if config.prefill_replicas >= config.dp:
-        raise EngineError("bad setting: prefill_replicas must be less than dp, which counts them")
-    for name in ("replica_group", "replica_cpus"):
-        if getattr(config, name) is not None and config.distributed_executor_backend != "ray":
-            raise EngineError(f"bad setting: {name} needs distributed_executor_backend ray")
-    if config.prefill_replicas and not config.has_peers:
-        raise EngineError("bad setting: on Ray, prefill_replicas needs a tp and a pp of 1")
-
-
-def disk_cache_folder(setting: str | None) -> Path:
-    if setting:
-        return Path(setting).expanduser().absolute()
-    return user_cache() / "pages"
-
-
-def remote_url(setting: str) -> RemoteUrl:
-    try:
-        (url := parse_url(setting)).check_client()
-    except BadUrl as error:
-        raise EngineError(f"bad setting: remote_cache: {error}") from None
-    return url
-
-
-def read_cipher(key_file: str | None) -> PageCipher:
-    """White space around the secret is not part of it, so that an editor cannot change it."""
-    if key_file is None:
-        return NO_CIPHER
-    try:
-        with Path(key_file).expanduser().open("rb") as file:
-            secret = file.read(_MAX_SECRET_BYTES + 1)
-    except OSError as error:
-        raise EngineError(f"bad setting: cache_key_file: {error}") from None
-    if len(secret) > _MAX_SECRET_BYTES or len(secret := secret.strip()) < MIN_SECRET_BYTES:
-        sizes = f"{MIN_SECRET_BYTES} to {_MAX_SECRET_BYTES} bytes"
-        raise EngineError(f"bad setting: cache_key_file needs {sizes}: use `openssl rand -hex 32`")
-    return AesGcmCipher(secret)
-
-
-def parse_size(name: str, size: str | int) -> int:
-    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-z]*)\s*", str(size).lower())
-    if not match or match[2] not in _UNITS:
-        raise EngineError(f"bad setting: {name}: {size!r} is not a size such as 512MiB, 2GiB or 0")
-    return int(float(match[1]) * _UNITS[match[2]])

@@ -1,0 +1,77 @@
+"""Checking settings, alone and against each other."""
+
+import os
+from typing import Any, TypeVar
+
+import msgspec
+
+from engine.config.settings import EngineConfig, EplbConfig
+from engine.config.values import read_cipher, remote_url
+from engine.errors import EngineError, InvalidRequest
+from engine.validation import checked
+
+T = TypeVar("T")
+
+
+def make_config(**settings: Any) -> EngineConfig:
+    """A config with every setting checked. Paths may be given as `Path`s."""
+    plain = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items()}
+    config = checked_settings(plain, EngineConfig)
+    _check_attention_backend(config)
+    _check_parallel(config)
+    _check_replicas(config)
+    read_cipher(config.cache_key_file)
+    if config.remote_cache:
+        remote_url(config.remote_cache)
+    return msgspec.structs.replace(
+        config,
+        host_cache=config.host_bytes,
+        disk_cache=config.disk_bytes,
+        image_cache=config.image_bytes,
+    )
+
+
+def checked_settings(settings: dict[str, Any], kind: type[T], within: str = "") -> T:
+    for name, value in settings.items():
+        # A shell gives this for a variable that is not set. The model is judged by its files.
+        if isinstance(value, str) and not value and name != "model":
+            raise EngineError(f"bad setting: {within}{name}: it is empty")
+    try:
+        return checked(settings, kind)
+    except InvalidRequest as error:
+        raise EngineError(f"bad setting: {within}{error}") from None
+
+
+def _check_attention_backend(config: EngineConfig) -> None:
+    name = config.attention_backend
+    for unmet, needed in (
+        (config.deterministic, "--no-deterministic, since its bits depend on the batch"),
+        (config.kv_cache_dtype != "auto", "kv_cache_dtype auto, since it reads only 16-bit pages"),
+        (config.dtype == "float32", "a dtype of 16 bits"),
+        (name == "flash-attn" and config.page_size != 256, "a page_size of 256"),
+    ):
+        if unmet and name != "triton":
+            raise EngineError(f"bad setting: attention_backend {name} needs {needed}")
+
+
+def _check_parallel(config: EngineConfig) -> None:
+    checked_settings(config.eplb_config or {}, EplbConfig, "eplb_config: ")
+    for setting, needed in (
+        ("eplb_config", "enable_eplb"),
+        ("enable_eplb", "enable_expert_parallel"),
+        ("expert_placement", "enable_expert_parallel"),
+    ):
+        if getattr(config, setting) and not getattr(config, needed):
+            raise EngineError(f"bad setting: {setting} needs {needed}")
+    if config.enable_expert_parallel and config.tp == 1:
+        raise EngineError("bad setting: enable_expert_parallel needs a tp of 2 or more")
+
+
+def _check_replicas(config: EngineConfig) -> None:
+    if config.prefill_replicas >= config.dp:
+        raise EngineError("bad setting: prefill_replicas must be less than dp, which counts them")
+    for name in ("replica_group", "replica_cpus"):
+        if getattr(config, name) is not None and config.distributed_executor_backend != "ray":
+            raise EngineError(f"bad setting: {name} needs distributed_executor_backend ray")
+    if config.prefill_replicas and not config.has_peers:
+        raise EngineError("bad setting: on Ray, prefill_replicas needs a tp and a pp of 1")
