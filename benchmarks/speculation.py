@@ -6,6 +6,7 @@ A rate is that of the tokens after the first. Each pair of replies is checked to
 import argparse
 import asyncio
 import contextlib
+import json
 import random
 import time
 from collections import Counter
@@ -16,7 +17,7 @@ from typing import Any
 
 from benchmarks.comparison import Row, compare, show
 from benchmarks.load import random_prompt
-from engine import Engine, Prediction, SamplingParams
+from engine import Engine, Prediction, SamplingParams, StructuredOutputs
 from engine.frontend.tokenizer import Tokenizer
 from engine.models.files import locate
 
@@ -57,6 +58,47 @@ CHAT = [
     "Suggest a weekend plan for someone who has just moved to a new city.",
     "What is the difference between a process and a thread?",
     "Write a short story about a lighthouse keeper.",
+]
+
+
+def _object(**properties: Any) -> dict[str, Any]:
+    closed = {"required": list(properties), "additionalProperties": False}
+    return {"type": "object", "properties": properties, **closed}
+
+
+_TEXT, _COUNT, _FLAG = ({"type": kind} for kind in ("string", "integer", "boolean"))
+EXTRACTION = [
+    (
+        "Marta Oyelaran, 41, is an engineer at our Lisbon office since 2019, and not remote.",
+        _object(
+            first_name=_TEXT,
+            last_name=_TEXT,
+            age=_COUNT,
+            job_title=_TEXT,
+            office=_TEXT,
+            start_year=_COUNT,
+            is_remote=_FLAG,
+        ),
+    ),
+    (
+        "Order 5512 by Piet Haldane is paid: 3 hinges at 4 euros, and 2 locks at 15 euros.",
+        _object(
+            order_id=_COUNT,
+            customer=_TEXT,
+            status={"enum": ["pending", "paid", "cancelled"]},
+            items={"type": "array", "items": _object(name=_TEXT, quantity=_COUNT, price=_COUNT)},
+        ),
+    ),
+    (
+        NOTICE,
+        _object(
+            title=_TEXT,
+            place=_TEXT,
+            closing_date=_TEXT,
+            has_fines=_FLAG,
+            reading_group=_object(venue=_TEXT, weekday=_TEXT),
+        ),
+    ),
 ]
 
 
@@ -161,6 +203,19 @@ async def prediction(options: argparse.Namespace) -> AsyncIterator[Row]:
     yield tally.row("a prediction that is 90% right")
 
 
+async def schema(options: argparse.Namespace) -> AsyncIterator[Row]:
+    """Facts are taken from a text. The schema is in the prompt too, as clients put it there."""
+    tally = Tally()
+    async with open_pair(options.model, "ngram") as pair:
+        for text, fields in islice(cycle(EXTRACTION), options.rounds):
+            chats = _chats(
+                [f"{text}\n\nGive that as JSON under this schema: {json.dumps(fields)}"], 1
+            )
+            form = StructuredOutputs(json=fields)
+            tally += await pair.play(chats, structured_outputs=form, max_tokens=2 * options.tokens)
+    yield tally.row("JSON under a schema")
+
+
 async def misses(options: argparse.Namespace) -> AsyncIterator[Row]:
     """At so high a temperature, tokens are all but random.
 
@@ -192,7 +247,7 @@ async def report(rows: AsyncIterator[Row], as_json: bool) -> None:
 
 
 def main() -> None:
-    parts = {"lookup": lookup, "prediction": prediction, "misses": misses, "model": model}
+    parts = {part.__name__: part for part in (lookup, prediction, schema, misses, model)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speculation", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--large-model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")

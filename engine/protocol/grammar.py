@@ -37,6 +37,8 @@ class CompiledGrammar(msgspec.Struct):
     """The control tokens that the reply may hold."""
     unenforced: Sequence[str] = ()
     """The schema keywords that were skipped."""
+    property_names: Sequence[str] = ()
+    """As JSON strings in their declared order, for drafts."""
 
 
 class Vocabulary(msgspec.Struct):

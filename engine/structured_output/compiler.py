@@ -10,6 +10,7 @@ import msgspec
 
 from engine.protocol.grammar import CompiledGrammar, StructuredOutputs, Vocabulary, refusal
 from engine.structured_output.cache import SizedCache
+from engine.structured_output.declared_keys import declared_keys
 from engine.structured_output.lark import on_deep_stack
 from engine.structured_output.sources import Format, as_format, needs_xgrammar
 from engine.structured_output.tags import to_lark
@@ -65,7 +66,8 @@ def translate(source: bytes, vocabulary: Vocabulary, markers: Sequence[str]) -> 
             return json.dumps({"type": "structural_tag", "format": format}).encode()
         grammar, unenforced = to_lark(format, vocabulary, markers)
         data = grammar.encode()
-        return CompiledGrammar("guidance", hashlib.sha256(data).digest(), data, (), unenforced)
+        key = hashlib.sha256(data).digest()
+        return CompiledGrammar("guidance", key, data, (), unenforced, declared_keys(format))
 
     try:
         root = as_format(msgspec.json.decode(source, type=StructuredOutputs))

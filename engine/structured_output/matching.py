@@ -2,11 +2,13 @@
 
 import threading
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, Protocol
 
 from engine.protocol.grammar import CompiledGrammar, Vocabulary
 from engine.structured_output.backend_guidance import GuidanceBackend
 from engine.structured_output.cache import SizedCache
+from engine.structured_output.guessing import Guesser, Spelling
 from engine.structured_output.matcher import Matcher, UnionMatcher
 
 CACHE_BYTES = 256 << 20
@@ -36,6 +38,14 @@ class Grammars:
             backend, loaded = self._cached(compiled) or self._load(compiled)
             matchers.append(backend.matcher(loaded, compiled))
         return UnionMatcher(matchers) if matchers[1:] else matchers[0]
+
+    def guesser(self, matcher: Matcher, alternatives: Sequence[CompiledGrammar]) -> Guesser:
+        keys = [key for compiled in alternatives for key in compiled.property_names]
+        return Guesser(matcher, self._spelling, keys)
+
+    @cached_property
+    def _spelling(self) -> Spelling:
+        return Spelling(self._vocabulary)
 
     def _cached(self, compiled: CompiledGrammar) -> tuple[Backend, Any] | None:
         with self._lock:

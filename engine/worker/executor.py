@@ -31,7 +31,7 @@ class Executor:
         self._profiler = Profiler()
         self._speculator = speculator or NoSpeculator()
         self._tasks = asyncio.TaskGroup()
-        self._masks = TokenMasks(scheduler, self._tasks)
+        self._masks = TokenMasks(scheduler, self._tasks, self._speculator)
         self._last_report: asyncio.Task[None] | None = None
 
     async def run(self, inbox: Mailbox[m.ToExecutor]) -> None:

@@ -15,6 +15,7 @@ from engine.protocol.messages import RequestReady, StepResult, Submit
 from engine.structured_output.matcher import Matcher
 from engine.structured_output.matching import Grammars
 from engine.worker.request_states import Needs
+from engine.worker.spec_decode.speculator import NoSpeculator
 from engine.worker.step import Step
 
 _ERRORS = EngineError, RuntimeError  # xgrammar raises the second
@@ -77,8 +78,10 @@ class AllowedTokens:
 class TokenMasks:
     """Loads each request's grammar in the background, then sends `RequestReady`."""
 
-    def __init__(self, scheduler: Address[RequestReady], tasks: asyncio.TaskGroup) -> None:
-        self._scheduler, self._tasks = scheduler, tasks
+    def __init__(
+        self, scheduler: Address[RequestReady], tasks: asyncio.TaskGroup, speculator: NoSpeculator
+    ) -> None:
+        self._scheduler, self._tasks, self._speculator = scheduler, tasks, speculator
         self._building: dict[int, asyncio.Task[None]] = {}
         self._ready: dict[int, AllowedTokens] = {}
         self._grammars: Grammars | None = None
@@ -112,6 +115,8 @@ class TokenMasks:
             if params.grammars and params.vocabulary:
                 self._grammars = self._grammars or Grammars(params.vocabulary)
                 matcher = await asyncio.to_thread(self._grammars.matcher, params.grammars)
+                guesser = await asyncio.to_thread(self._grammars.guesser, matcher, params.grammars)
+                self._speculator.add_grammar(request_id, guesser)
             allowed = AllowedTokens(params, submit.core_request.end_tokens, matcher)
             for token in submit.output:
                 allowed.accept(token)

@@ -11,9 +11,11 @@ from itertools import accumulate, groupby, takewhile
 from operator import mul
 
 from engine.protocol.messages import StepPlan, StepResult, Submit
+from engine.structured_output.guessing import Guesser
 from engine.worker.batch_layout import Drafts
 from engine.worker.model_runner import ModelRunner
 from engine.worker.spec_decode.draft_length import DraftLengthPolicy
+from engine.worker.spec_decode.grammar import GrammarProposer
 from engine.worker.spec_decode.prediction import PredictionProposer
 from engine.worker.spec_decode.proposer import MAX_DRAFT_TOKENS, DraftContext, Proposer, Run
 from engine.worker.state_slots import MAX_STATE_DRAFTS
@@ -34,6 +36,9 @@ class NoSpeculator:
 
     def add_request(self, submit: Submit) -> None:
         """Start to track a request."""
+
+    def add_grammar(self, request_id: int, guesser: Guesser) -> None:
+        """A request's grammar has loaded. It accepts each step's tokens before `observe` does."""
 
     def remove_request(self, request_id: int) -> None:
         """The request has finished."""
@@ -57,12 +62,13 @@ class Speculator(NoSpeculator):
 
     def __init__(self, proposer: Proposer, runner: ModelRunner) -> None:
         self._proposer, self._requests = proposer, runner.requests
-        self._proposers = proposer, PredictionProposer()
+        self._grammars = GrammarProposer()
+        self._proposers = proposer, PredictionProposer(), self._grammars
         self._chosen: dict[DraftContext, Proposer] = {}
         self._max_rows = min(runner.limits.max_sequences, runner.limits.max_tokens)
         self._state_slots = runner.state_slots  # whose slots depend on what was accepted
-        self._overlaps = proposer.drafts_ahead and runner.device.overlaps_drafts
-        self._overlaps &= self._state_slots is None
+        self._can_overlap = proposer.drafts_ahead and runner.device.overlaps_drafts
+        self._can_overlap &= self._state_slots is None
         self._draft_length = DraftLengthPolicy(proposer.seconds)
         self._by_id: dict[int, DraftContext] = {}
         self._by_index: dict[int, DraftContext] = {}
@@ -74,6 +80,9 @@ class Speculator(NoSpeculator):
         request, tokens = submit.core_request, submit.prompt + submit.output
         limit = len(submit.prompt) + request.max_tokens
         self._by_id[submit.request_id] = DraftContext(request, tokens, limit)
+
+    def add_grammar(self, request_id: int, guesser: Guesser) -> None:
+        self._grammars.add_request(self._by_id[request_id], guesser)
 
     def remove_request(self, request_id: int) -> None:
         gone = self._by_id.pop(request_id)
@@ -119,6 +128,10 @@ class Speculator(NoSpeculator):
         if not (self._overlaps or self._patience) and self._would_draft(step, indices):
             self._patience = _PATIENCE
         result.num_lookahead_tokens = _LOOKAHEAD if self._patience else 0
+
+    @property
+    def _overlaps(self) -> bool:
+        return self._can_overlap and not self._grammars.active
 
     def _most_drafts(self, decodes: list[int]) -> dict[DraftContext, int]:
         """Even if every draft is accepted, this step's token and the next step's must fit."""
