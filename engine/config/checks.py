@@ -16,9 +16,10 @@ T = TypeVar("T")
 def make_config(**settings: Any) -> EngineConfig:
     """A config with every setting checked. Paths may be given as `Path`s."""
     plain = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items()}
-    config = checked_settings(plain, EngineConfig)
+    config = _with_implied(checked_settings(plain, EngineConfig))
     _check_attention_backend(config)
     _check_parallel(config)
+    _check_context_parallel(config)
     _check_replicas(config)
     read_cipher(config.cache_key_file)
     if config.remote_cache:
@@ -42,6 +43,14 @@ def checked_settings(settings: dict[str, Any], kind: type[T], within: str = "") 
         raise EngineError(f"bad setting: {within}{error}") from None
 
 
+def _with_implied(config: EngineConfig) -> EngineConfig:
+    """A `cp` alone brings its own ranks. Each rank needs at least 16 tokens of a page."""
+    if config.cp > 1:
+        tp, page_size = config.tp if config.tp > 1 else config.cp, 16 * config.cp
+        config = msgspec.structs.replace(config, tp=tp, page_size=max(config.page_size, page_size))
+    return config
+
+
 def _check_attention_backend(config: EngineConfig) -> None:
     name = config.attention_backend
     for unmet, needed in (
@@ -60,11 +69,24 @@ def _check_parallel(config: EngineConfig) -> None:
         ("eplb_config", "enable_eplb"),
         ("enable_eplb", "enable_expert_parallel"),
         ("expert_placement", "enable_expert_parallel"),
+        ("overlap_min_tokens", "enable_sequence_parallel"),
     ):
         if getattr(config, setting) and not getattr(config, needed):
             raise EngineError(f"bad setting: {setting} needs {needed}")
-    if config.enable_expert_parallel and config.tp == 1:
-        raise EngineError("bad setting: enable_expert_parallel needs a tp of 2 or more")
+    for setting, ranks in (
+        ("enable_expert_parallel", "tp"),
+        ("enable_sequence_parallel", "tp"),
+        ("pp_buffer_stages", "pp"),
+    ):
+        if getattr(config, setting) and getattr(config, ranks) == 1:
+            raise EngineError(f"bad setting: {setting} needs a {ranks} of 2 or more")
+
+
+def _check_context_parallel(config: EngineConfig) -> None:
+    if config.tp % config.cp:
+        raise EngineError(f"bad setting: cp {config.cp} must divide tp {config.tp}")
+    if config.cp > 1 and config.attention_backend != "triton":
+        raise EngineError("bad setting: cp needs attention_backend triton")
 
 
 def _check_replicas(config: EngineConfig) -> None:

@@ -186,6 +186,21 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     pp: Annotated[
         int, about("parallel", "stages that the layers are dealt to"), Meta(ge=1, le=256)
     ] = 1
+    pp_buffer_stages: Annotated[
+        int,
+        about("parallel", "spare batches in flight, which hide the way back from the last stage"),
+        Meta(ge=0, le=16),
+    ] = 0
+    cp: Annotated[
+        Literal[1, 2, 4, 8, 16],
+        about("parallel", "how many of the tp devices each sequence's KV is split over"),
+    ] = 1
+    enable_sequence_parallel: Annotated[
+        bool, about("parallel", "in large steps, overlap tp's collectives with its products")
+    ] = False
+    overlap_min_tokens: Annotated[
+        Count | None, about("parallel", "fewest tokens in a step that overlaps (default: 128)")
+    ] = None
     enable_expert_parallel: Annotated[
         bool, about("parallel", "give each of the tp devices whole experts, not a part of all")
     ] = False
@@ -243,6 +258,15 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     @property
     def devices_per_replica(self) -> int:
         return self.tp * self.pp
+
+    @property
+    def pipeline_depth(self) -> int:
+        """How many batches take turns in the pipeline."""
+        return self.pp + self.pp_buffer_stages
+
+    @property
+    def min_overlapped_tokens(self) -> int:
+        return self.overlap_min_tokens or 128
 
     @property
     def eplb(self) -> EplbConfig | None:

@@ -49,7 +49,7 @@ async def _serve(
     sizes = limits.page_size, tiers.page_bytes, tiers.capacities
     cache = PrefixCache(root, *sizes, tier_actor, group=loaded.model_info.cache_group)
     budget = limits.max_sequences, limits.max_tokens, config.max_loras
-    scheduler = Scheduler(cache, *budget, config.pp, loaded.model_info.short_rope)
+    scheduler = Scheduler(cache, *budget, config.pipeline_depth, loaded.model_info.short_rope)
     frontend.send(_ready(worker))
     weights = loaded.control.weights
     async with asyncio.TaskGroup() as actors:

@@ -10,7 +10,7 @@ import msgspec
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.distributed_c10d import AllgatherOptions, AllreduceOptions
+from torch.distributed.distributed_c10d import AllgatherOptions, AllreduceOptions, AllToAllOptions
 
 T = TypeVar("T")
 
@@ -114,6 +114,11 @@ class ProcessGroup:
         parts, options = x.new_empty(self.size, *x.shape), _on_current_stream(AllgatherOptions())
         self._call("_allgather_base", parts.view(-1), x.contiguous().view(-1), options)
         return parts
+
+    def all_to_all(self, x: Tensor, sizes: list[int], into: Tensor, expected: list[int]) -> None:
+        """Send each member its number of contiguous rows, and receive as many as `expected`."""
+        options = _on_current_stream(AllToAllOptions())
+        self._call("alltoall_base", into, x, expected, sizes, options)
 
     def send(self, x: Tensor, member: int) -> None:
         self._call("send", [x.contiguous().view(torch.uint8)], member, 0)

@@ -10,10 +10,13 @@ from torch import Tensor
 from engine.config import EngineConfig
 from engine.distributed import partition
 from engine.distributed.collectives import ProcessGroup, Rendezvous
+from engine.distributed.context_parallel import SplitContext
 from engine.distributed.expert_parallel import ExpertPlacement
-from engine.models.architecture import MoEConfig
+from engine.distributed.sequence_parallel import SplitRows
+from engine.errors import EngineError
+from engine.models.architecture import Architecture, MoEConfig
 from engine.models.layout import PageLayout
-from engine.models.shard import LocalExperts, Part, Shard
+from engine.models.shard import LocalExperts, Part, Shard, TokenRows
 from engine_kernels.ops import Ops
 from engine_kernels.weights import Matrix
 
@@ -28,7 +31,7 @@ class RankShard(Shard):
         stage, index = divmod(rendezvous.rank, config.tp)
         self.is_first_stage, self.is_last_stage = stage == 0, stage == config.pp - 1
         self._pp_position, self._tp_position = (stage, config.pp), (index, config.tp)
-        self.tp_size, self._heads = config.tp, ""
+        self.tp_rank, self.tp_size, self._heads = index, config.tp, ""
 
         everyone = range(self.world_size)
         of_stage = everyone[stage * config.tp :][: config.tp]
@@ -38,12 +41,31 @@ class RankShard(Shard):
         parallel = config.enable_expert_parallel
         self.placement = ExpertPlacement(config, ops, self._tp) if parallel else None
 
+        if config.cp > 1:
+            sharers = of_stage[index - index % config.cp :][: config.cp]
+            self.context = SplitContext(ops, ProcessGroup(rendezvous, "kv", sharers, ops.device))
+        self.all_rows = TokenRows(self.all_reduce)
+        self._split_rows = SplitRows(ops, self._tp) if config.enable_sequence_parallel else None
+        self._min_split_rows = max(config.min_overlapped_tokens, config.tp)
+
+    def check(self, arch: Architecture) -> None:
+        self.context.check(arch)
+        if self._split_rows and arch.gemma4:
+            raise EngineError("enable_sequence_parallel cannot serve Gemma 4")
+
     def layers(self, count: int, together: int = 1) -> range:
         return partition.layers(count, together, *self._pp_position)
 
     def heads(self, queries: int, keys: int) -> tuple[Part, Part]:
         own = partition.heads(queries, keys, *self._tp_position)
         self._heads = f"heads {own[1].start} to {own[1].stop}"
+        return own
+
+    def attention_heads(self, queries: int, keys: int) -> tuple[Part, Part]:
+        if (cp := self.context.ranks) == 1:
+            return self.heads(queries, keys)
+        own = partition.heads(queries, keys, self.tp_rank // cp, self.tp_size // cp)
+        self._heads = f"heads {own[1].start} to {own[1].stop}, one position in {cp}"
         return own
 
     def intermediate(self, size: int) -> Part:
@@ -71,6 +93,10 @@ class RankShard(Shard):
         x = ops.embed(table, rows)
         ops.call_in_order(combine, x)
         return x
+
+    def token_rows(self, count: int) -> TokenRows:
+        is_large = count >= self._min_split_rows
+        return self._split_rows if self._split_rows and is_large else self.all_rows
 
     def all_reduce(self, x: Tensor) -> None:
         if self._tp.size > 1:

@@ -21,7 +21,8 @@ class Attention(Mixer):
         self._arch, self._ops, self._kv = arch, loader.ops, f"kv{layer}"
         self._window = arch.window if layer in arch.windowed_layers else 0
         self._scale = arch.attention_scale or arch.head_dim**-0.5
-        own = loader.shard.heads(arch.num_attention_heads, arch.num_key_value_heads)
+        self._context = loader.shard.context
+        own = loader.shard.attention_heads(arch.num_attention_heads, arch.num_key_value_heads)
         self._heads = heads = {"q": own[0].size, "k": own[1].size}
         queries, keys = (part.times(arch.head_dim) for part in own)
         self._gate_width = queries.size * arch.attention_gate
@@ -65,9 +66,9 @@ class Attention(Mixer):
         if self._norms is not None:
             ops.head_norm(qkv, self._norms, arch.rms_norm_eps)
         batch = rope.batch_of(self._kv)
-        queries = ops.rope_and_store(qkv, rope.table, kv, batch)
-        x = ops.attention(
-            queries, kv, batch, self._scale, self._window, arch.attention_softcap, self._sinks
+        queries = ops.rope_and_store(qkv, rope.table, kv, self._context.for_storing(batch))
+        x = self._context.attention(
+            ops, queries, kv, batch, self._scale, self._window, arch.attention_softcap, self._sinks
         )
         return x if gate is None else ops.multiply(x, gate, "sigmoid")
 
@@ -101,10 +102,10 @@ class LatentAttention(Mixer):
         self, arch: Architecture, latent: MLAConfig, loader: WeightLoader, module: str, layer: int
     ) -> None:
         self._arch, self._latent, self._ops = arch, latent, loader.ops
-        self._kv = f"kv{layer}"
+        self._kv, self._context = f"kv{layer}", loader.shard.context
         hidden, heads, rank = arch.hidden_size, arch.num_attention_heads, latent.kv_lora_rank
         nope_dim, rope_dim = latent.qk_nope_head_dim, arch.head_dim
-        self._heads, _ = loader.shard.heads(heads, heads)
+        self._heads, _ = loader.shard.attention_heads(heads, heads)
 
         pairs = rotary_order(rope_dim, latent.rope_interleave)
         by_head = torch.arange(heads * (nope_dim + rope_dim)).view(heads, -1)[self._heads.span]
@@ -144,8 +145,8 @@ class LatentAttention(Mixer):
         kv = regions[self._kv]
         queries, rotated = self._project_and_store(x, self._query_input(x, loras), kv, rope, loras)
         weights, scale = (self._absorb, self._expand), self._arch.attention_scale or 1.0
-        return self._ops.projected_latent_attention(
-            queries, rotated, kv, rope.batch, weights, self._heads.size, scale
+        return self._context.latent_attention(
+            self._ops, queries, rotated, kv, rope.batch, weights, self._heads.size, scale
         )
 
     def _query_input(self, x: Tensor, loras: TokenGroups | None) -> Tensor:
@@ -162,7 +163,8 @@ class LatentAttention(Mixer):
         compressed = self._kv_a_proj(x, loras)
         latent = ops.rms_norm(compressed[:, :rank], self._norm, _LATENT_EPS)
         queries, split = self._q_proj(q_input, loras), heads * self._latent.qk_nope_head_dim
+        batch = self._context.for_storing(rope.batch)
         rotated = ops.rope_and_store_latent(
-            queries[:, split:], latent, compressed[:, rank:], rope.table, kv, rope.batch
+            queries[:, split:], latent, compressed[:, rank:], rope.table, kv, batch
         )
         return queries[:, :split], rotated

@@ -42,6 +42,7 @@ class Decoder(Model):
         self.short_rope = _short_rope(ropes, context)
         self.uses_mrope = bool(arch.rope.mrope_section)
         self.is_classifier = head is not None and head[0] == "score"
+        loader.shard.check(arch)
         self._shard, self._vocab = loader.shard, loader.shard.vocab(arch.vocab_size)
         self._load_embeddings(loader, head)
         self._layers = self._load_layers(loader)

@@ -49,7 +49,8 @@ class DecoderLayer:
 
     def page_regions(self, page_size: int) -> list[Region]:
         """Pages also store each token's routed experts, so that a cache hit can report them."""
-        regions = self._mixer.page_regions(page_size) if self._mixer else []
+        own_tokens = page_size // self._shard.context.ranks
+        regions = self._mixer.page_regions(own_tokens) if self._mixer else []
         if experts := self._arch.experts_in(self._index):
             block = page_size, experts.num_experts_per_tok
             regions.append(Region(f"{ROUTED_EXPERTS}{self._index}", torch.int16, block))
@@ -69,31 +70,34 @@ class DecoderLayer:
     ) -> tuple[Tensor, Tensor]:
         """With `logits_indices`, only those rows are returned."""
         ops, eps = self._ops, self._arch.rms_norm_eps
+        rows = self._shard.token_rows(residual.shape[0])
         if self._mixer:
-            x = ops.rms_norm(residual, self._pre_norms[0], eps, add=hidden)
+            x = rows.rms_norm(ops, residual, self._pre_norms[0], eps, hidden)
             x = self._mixer(x, regions, rope, loras)
             if logits_indices is not None and not isinstance(self._mlp, FusedMoE) and not loras:
                 # The other rows have updated the mixer's regions, so they can skip the last MLP.
-                x, residual = ops.take(x, logits_indices), ops.take(residual, logits_indices)
-                logits_indices = None
+                x, residual = ops.take(x, logits_indices), rows.take(ops, residual, logits_indices)
+                logits_indices, rows = None, self._shard.all_rows
             for_norm = self._feeds_norm and logits_indices is None
             out = self._mixer.out.for_norm if for_norm else self._mixer.out
-            hidden = self._postprocess(out(x, loras), 0)
+            hidden = self._postprocess(rows.reduce(out, x, loras), 0)
         if self._mlp:
-            x = ops.rms_norm(residual, self._pre_norms[-1], eps, add=hidden)
+            x = rows.rms_norm(ops, residual, self._pre_norms[-1], eps, hidden)
             if isinstance(self._mlp, Mlp):
-                x = self._mlp(x, loras, self._feeds_norm and logits_indices is None)
+                for_norm = self._feeds_norm and logits_indices is None
+                down = self._mlp.down.for_norm if for_norm else self._mlp.down
+                x = rows.reduce(down, self._mlp.up(x, loras), loras)
             else:
-                x, topk_ids = self._mlp(x, rope.batch, loras)
+                x, topk_ids = self._mlp(rows.arrived(x), rope.batch, loras)
                 ops.store_routing(topk_ids, regions[f"{ROUTED_EXPERTS}{self._index}"], rope.batch)
+                x = rows.sum(x)
             hidden = self._postprocess(x, 1)
         assert hidden is not None
         if logits_indices is not None:
-            return ops.take(residual, logits_indices), ops.take(hidden, logits_indices)
+            return rows.take(ops, residual, logits_indices), rows.take(ops, hidden, logits_indices)
         return residual, hidden
 
     def _postprocess(self, hidden: Tensor, half: int) -> Tensor:
-        self._shard.all_reduce(hidden)
         if self._post_norms:
             hidden = self._ops.rms_norm(hidden, self._post_norms[half], self._arch.rms_norm_eps)
         if self._arch.residual_scale != 1:

@@ -30,13 +30,14 @@ class Linear(LoRATarget):
         stack: Matrix | None = None,
     ) -> None:
         super().__init__(Part.of(inputs), outputs, slice(None) if order is None else order)
-        self._ops = loader.ops
+        self._ops, self._shard = loader.ops, loader.shard
+        self._adds_bias = isinstance(inputs, int) or loader.shard.tp_rank == 0
         self._in_stack, self._loaded = stack is not None, stack or loader.load(self._read_weight)
         self._bias = loader.load(self._read_bias) if bias else None
         loader.lora_targets.append(self)
 
     def __call__(self, x: Tensor, loras: TokenGroups | None) -> Tensor:
-        y = self._ops.linear(x, self._weight, self._bias)
+        y = self._shard.token_rows(x.shape[0]).as_they_arrive(self._product, x)
         if loras and self.lora:
             self._ops.add_lora(x, y, self.lora, loras)
         return y
@@ -46,13 +47,18 @@ class Linear(LoRATarget):
         if loras and self.lora:
             y = self(x, loras)
             return self._ops.silu_mul(y) if activation == "silu" else self._ops.gelu_mul(y)
-        return self._ops.gated_linear(x, self._weight, self._bias, activation)
+        return self._shard.token_rows(x.shape[0]).as_they_arrive(
+            lambda rows: self._ops.gated_linear(rows, self._weight, self._bias, activation), x
+        )
 
     def for_norm(self, x: Tensor, loras: TokenGroups | None) -> Tensor:
         """Its result, for a caller that only passes it to `rms_norm` as `add`."""
         if self._bias is not None or (loras and self.lora):
             return self(x, loras)
         return self._ops.linear_for_norm(x, self._weight)
+
+    def _product(self, x: Tensor) -> Tensor:
+        return self._ops.linear(x, self._weight, self._bias)
 
     @property
     def _weight(self) -> Matrix:
@@ -65,4 +71,4 @@ class Linear(LoRATarget):
     def _read_bias(self, source: WeightSource) -> Tensor:
         parts = [source.checkpoint.take(f"{name}.bias", n) for name, n in self.output_sizes.items()]
         bias = torch.cat(parts)[self.output_order].to(self._ops.device, self._ops.activation_dtype)
-        return bias.zero_() if self.input_range.start else bias
+        return bias if self._adds_bias else bias.zero_()

@@ -43,20 +43,21 @@ class Mlp:
         rows = fused_rows(*[own] * _up_parts(arch))
         self._gate_up = Linear(loader, arch.hidden_size, outputs, arch.mlp_bias, rows, stacks[0])
         outputs = {f"{module}.{down}": arch.hidden_size}
-        self._down = Linear(loader, own, outputs, arch.mlp_bias, stack=stacks[1])
+        self.down = Linear(loader, own, outputs, arch.mlp_bias, stack=stacks[1])
 
     @property
     def has_lora(self) -> bool:
-        return bool(self._gate_up.lora or self._down.lora)
+        return bool(self._gate_up.lora or self.down.lora)
 
-    def __call__(self, x: Tensor, loras: TokenGroups | None, for_norm: bool = False) -> Tensor:
-        """See `Linear.for_norm`."""
-        if self._activation == "relu2":
-            x = self._gate_up(x, loras)
-            x = self._ops.multiply(x, x, "relu")
-        else:
-            x = self._gate_up.gated(x, loras, self._activation)
-        return self._down.for_norm(x, loras) if for_norm else self._down(x, loras)
+    def __call__(self, x: Tensor, loras: TokenGroups | None) -> Tensor:
+        return self.down(self.up(x, loras), loras)
+
+    def up(self, x: Tensor, loras: TokenGroups | None) -> Tensor:
+        """The input of `down`."""
+        if self._activation != "relu2":
+            return self._gate_up.gated(x, loras, self._activation)
+        x = self._gate_up(x, loras)
+        return self._ops.multiply(x, x, "relu")
 
 
 class FusedMoE:

@@ -1,18 +1,21 @@
 """The part of a model that one device holds. `Shard` is the whole, and `RankShard` splits it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from engine.models.architecture import MoEConfig
+from engine.models.architecture import Architecture, MoEConfig
 from engine.models.layout import PageLayout
-from engine_kernels.metadata import Batch
+from engine_kernels.metadata import Batch, TokenGroups
 from engine_kernels.ops import Ops
 from engine_kernels.weights import Matrix
 
 T = TypeVar("T")
+
+Product = Callable[[Tensor, TokenGroups | None], Tensor]
+"""A `Linear`, given its input and the tokens' adapters."""
 
 
 class Part(NamedTuple):
@@ -62,11 +65,89 @@ class LocalExperts:
         return topk_ids
 
 
+class Context:
+    """The positions of each sequence whose KV this device keeps: all, unless `--cp` splits them."""
+
+    ranks = 1
+
+    def check(self, arch: Architecture) -> None:
+        """Refuse a model that it cannot serve."""
+
+    def for_storing(self, batch: Batch) -> Batch:
+        """With the slots of this device's pages."""
+        return batch
+
+    def attention(
+        self,
+        ops: Ops,
+        queries: Tensor,
+        kv: Tensor,
+        batch: Batch,
+        scale: float,
+        window: int = 0,
+        softcap: float = 0.0,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """This device's term of the result, which is a sum over the ranks."""
+        return ops.attention(queries, kv, batch, scale, window, softcap, sinks)
+
+    def latent_attention(
+        self,
+        ops: Ops,
+        queries: Tensor,
+        rotated: Tensor,
+        kv: Tensor,
+        batch: Batch,
+        weights: tuple[Matrix, Matrix],
+        heads: int,
+        scale: float,
+    ) -> Tensor:
+        """Likewise."""
+        return ops.projected_latent_attention(queries, rotated, kv, batch, weights, heads, scale)
+
+
+class TokenRows:
+    """The rows of the residual that this device keeps: all, unless it is sequence-parallel."""
+
+    def __init__(self, all_reduce: Callable[[Tensor], None] = lambda _: None) -> None:
+        self._all_reduce = all_reduce
+
+    def rms_norm(
+        self, ops: Ops, residual: Tensor, weight: Tensor, eps: float, add: Tensor | None
+    ) -> Tensor:
+        """All rows, which may still be arriving. Give them first to a `Linear`, or to `arrived`."""
+        return ops.rms_norm(residual, weight, eps, add)
+
+    def as_they_arrive(self, product: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """`product(x)`, for a product that treats each row by itself."""
+        return product(x)
+
+    def arrived(self, x: Tensor) -> Tensor:
+        return x
+
+    def reduce(self, product: Product, x: Tensor, loras: TokenGroups | None) -> Tensor:
+        """The `sum` of a row-parallel product."""
+        return self.sum(product(x, loras))
+
+    def sum(self, x: Tensor) -> Tensor:
+        """The kept rows of the sum over the tensor-parallel ranks. It may overwrite `x`."""
+        self._all_reduce(x)
+        return x
+
+    def take(self, ops: Ops, x: Tensor, rows: Tensor) -> Tensor:
+        """Some rows of the residual or of a `sum`, wherever they are kept."""
+        return ops.take(x, rows)
+
+
 class Shard:
     """On a single device, every part is the whole and every collective does nothing."""
 
-    rank, world_size, tp_size = 0, 1, 1
+    rank, world_size, tp_rank, tp_size = 0, 1, 0, 1
     is_first_stage = is_last_stage = True
+    context, all_rows = Context(), TokenRows()
+
+    def check(self, arch: Architecture) -> None:
+        """Refuse a native model that cannot be split in this way."""
 
     def layers(self, count: int, together: int = 1) -> range:
         """This stage's layers. The last stage has at least `together`."""
@@ -74,6 +155,10 @@ class Shard:
 
     def heads(self, queries: int, keys: int) -> tuple[Part, Part]:
         return Part.of(queries), Part.of(keys)
+
+    def attention_heads(self, queries: int, keys: int) -> tuple[Part, Part]:
+        """Unlike a recurrent layer's heads, these are shared by the ranks of one `context`."""
+        return self.heads(queries, keys)
 
     def intermediate(self, size: int) -> Part:
         return Part.of(size)
@@ -88,6 +173,10 @@ class Shard:
 
     def embed(self, ops: Ops, table: Matrix, vocab: Part, tokens: Tensor) -> Tensor:
         return ops.embed(table, tokens)
+
+    def token_rows(self, count: int) -> TokenRows:
+        """For a step of this many tokens."""
+        return self.all_rows
 
     def all_reduce(self, x: Tensor) -> None:
         """Sum in place over the tensor-parallel ranks."""

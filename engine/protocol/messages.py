@@ -76,7 +76,8 @@ class StartCore(Message):
 
     def pinned_to(self, ready: "Ready") -> "StartCore":
         """Later cores must have the model and cache size that requests were checked against."""
-        config = replace(self.config, device_cache_tokens=ready.device_cache_tokens)
+        on_each = ready.device_cache_tokens // self.config.cp
+        config = replace(self.config, device_cache_tokens=on_each)
         return replace(self, config=config, root=ready.root)
 
 

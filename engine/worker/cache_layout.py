@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from engine.errors import EngineError
 from engine.models.layout import PageLayout, Region
 from engine.models.model import Model
 from engine.models.shard import Shard
@@ -67,6 +68,8 @@ def choose_layout(
     model: Model, shard: Shard, page_size: int, max_model_len: int, image_span: int = 0
 ) -> CacheLayout:
     """Every rank must call this."""
+    if image_span and shard.context.ranks > 1:
+        raise EngineError("cp cannot serve images that attend both ways: set language_model_only")
     whole, state = model.layout(page_size), model.state_layout()
     sizes = shard.all_gather((whole.page_bytes, state.page_bytes), tuple[int, int])
     kv_bytes, state_bytes = map(sum, zip(*sizes, strict=True))
@@ -101,7 +104,7 @@ def _split_by_window(
     size = _aligned(max(sum(region.size for region in table.regions) for table in tables))
     if (1 + count) * sum(shard.all_gather(size, int)) > _MAX_PADDING * sum(whole_bytes):
         return None
-    spec = WindowSpec(max(windows), count, WINDOW_ALIGNMENT, image_span)
+    spec = WindowSpec(max(windows), count, WINDOW_ALIGNMENT * shard.context.ranks, image_span)
     return CacheLayout(whole, tables, size, group=spec)
 
 

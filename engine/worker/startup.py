@@ -64,7 +64,8 @@ def load(
     began = time.time()
     room = device.free_memory() * shard.world_size
     bundle = ModelLoader(settings, config, device.ops, room, shard).open()
-    sharing, in_flight = not settings.disable_cascade_attn, max(STEPS_IN_FLIGHT, settings.pp)
+    depth = settings.pipeline_depth
+    sharing, in_flight = not settings.disable_cascade_attn, max(STEPS_IN_FLIGHT, depth)
     batch = sequences, max(tokens, bundle.image_span)
     limits = BatchLimits(settings.page_size, bundle.length, *batch, sharing, in_flight)
     layout = choose_layout(
@@ -155,7 +156,7 @@ def _page_count(bundle: ModelBundle, config: RunnerConfig, room: int) -> int:
     parts = len(config.cache_layout.tables)
     page_bytes = parts * config.cache_layout.device_page_bytes
     if settings.device_cache_tokens:
-        count = -(-settings.device_cache_tokens // settings.page_size)
+        count = -(-settings.device_cache_tokens * settings.cp // settings.page_size)
     else:
         count = min(*shard.all_gather(room // page_bytes, int), _MAX_PAGES // parts)
     if count < 1:

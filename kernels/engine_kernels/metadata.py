@@ -7,7 +7,7 @@ from torch import Tensor
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """The attention metadata of one step. Every tensor is int32 and on the device.
+    """The attention metadata of one step. Tensors are on the device, and int32 unless they say.
 
     Padding is a sequence of length 0 whose slots are -1. It stores and reads no KV. Among the
     decodes it has one token, and after them any number, or none.
@@ -43,9 +43,17 @@ class Batch:
     draft_depths: Tensor | None = None
     """[sequences]: above 0 for a draft token, which starts from the state of the row before it."""
     lookahead: Tensor | None = None
-    """[tokens]: how many later tokens each one sees in `attention`, as an image's do in Gemma.
+    """[tokens]: how many later tokens each one attends to, as an image's do in Gemma.
 
     They are of its own sequence and this step, and no token sees further than the next one does.
+    A sequence may be shorter than its tokens, as a rank's share of one is. The first of them then
+    lie before position 0, and see only what this adds.
+    """
+    log_sum_exp: Tensor | None = None
+    """float32 [tokens, heads], to which attention writes the log of each softmax's denominator.
+
+    With these, results over parts of a sequence can be merged. A row that sees no key gets -1e29
+    or less. Sinks cannot be given too.
     """
 
     def recurrent(self) -> tuple[Tensor, Tensor]:

@@ -87,6 +87,10 @@ class Ops(EncoderOps):
         """
         work(*operands)
 
+    def empty(self, rows: int, columns: int) -> Tensor:
+        """Activations for `call_in_order` to fill. Like any result, they may be dropped early."""
+        return torch.empty(rows, columns, dtype=self.activation_dtype, device=self.device)
+
     # Matrix products. With integer weights, a backend may round each row of `x` to 8 bits.
 
     @abstractmethod

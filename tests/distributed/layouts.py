@@ -4,6 +4,8 @@ from tests.support.core import open_core
 
 TP, PP = {"tp": 2}, {"pp": 2}
 EP = TP | {"enable_expert_parallel": True}
+CP = {"cp": 2}
+SP = TP | {"enable_sequence_parallel": True, "overlap_min_tokens": 8}
 
 
 def split_core(model, layout, **settings):

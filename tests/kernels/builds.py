@@ -287,6 +287,10 @@ def attend(ops, model, batch, skew):
     if heads.size == 512:  # Gemma 4 also shares KV, and its images look ahead.
         ops.rope_and_store(qkv[:, : queries.shape[1]], rope, kv[:, layer, :0], batch)
         ops.attention(queries, kv[:, layer], replace(batch, lookahead=batch.slots), scale, window)
+    if model.sinks:  # One model is enough to build what context parallelism launches.
+        logs = empty(ops, len(queries), heads.queries, dtype=torch.float32)
+        share = replace(batch, lookahead=batch.slots, log_sum_exp=logs)
+        ops.attention(queries, kv[:, layer], share, scale)
     sinks = empty(ops, heads.queries, dtype=torch.float32) if model.sinks else None
     ops.attention(queries, kv[:, layer], batch, scale, window, model.softcap, sinks)
 

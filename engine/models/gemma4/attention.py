@@ -32,7 +32,7 @@ class Gemma4Attention(Mixer):
         module: str,
         layer: int,
     ) -> None:
-        self._ops, self._eps = loader.ops, arch.rms_norm_eps
+        self._ops, self._context, self._eps = loader.ops, loader.shard.context, arch.rms_norm_eps
         windowed, source = layer in arch.windowed_layers, kv_source(arch, config, layer)
         self._kv, self._stores, self._window = (
             f"kv{source}",
@@ -41,7 +41,7 @@ class Gemma4Attention(Mixer):
         )
         rope, size = arch.ropes()[windowed]
         kv_heads = arch.num_key_value_heads if windowed else config.num_global_key_value_heads
-        queries, keys = loader.shard.heads(arch.num_attention_heads, kv_heads)
+        queries, keys = loader.shard.attention_heads(arch.num_attention_heads, kv_heads)
         self._block = keys.size, self._ops.kv_width(size)
 
         order = _rotated_first(rope, size)
@@ -85,8 +85,9 @@ class Gemma4Attention(Mixer):
             batch = replace(batch, lookahead=None)
         qkv = self._qkv(x, loras)
         ops.head_norm(qkv, self._norms, self._eps)
-        queries = ops.rope_and_store(qkv, rope.table, kv if self._stores else kv[:, :0], batch)
-        return ops.attention(queries, kv, batch, 1.0, self._window)
+        written, own = kv if self._stores else kv[:, :0], self._context.for_storing(batch)
+        queries = ops.rope_and_store(qkv, rope.table, written, own)
+        return self._context.attention(ops, queries, kv, batch, 1.0, self._window)
 
 
 def _rotated_first(rope: Rope, size: int) -> Tensor:

@@ -48,7 +48,9 @@ class Gemma4Layer(DecoderLayer):
     ) -> Tensor:
         """Returns what attention adds to `residual`."""
         x = self._ops.rms_norm(residual, self._pre_norms[0], self._arch.rms_norm_eps)
-        return self._postprocess(self._mixer.out(self._mixer(x, regions, rope, loras), loras), 0)
+        x = self._mixer.out(self._mixer(x, regions, rope, loras), loras)
+        self._shard.all_reduce(x)
+        return self._postprocess(x, 0)
 
     def feed_forward(
         self,

@@ -25,6 +25,7 @@ from engine_kernels.cpu.online_softmax import (
     begin,
     copy_row,
     finish,
+    log_sum_exp,
     padded,
     rows_in,
     set_query,
@@ -206,6 +207,8 @@ def attention(
     kind: int,
     has_sinks: int,
     sinks: Pointer,
+    has_logs: int,
+    logs: Pointer,
     window: int,
     scale: float,
     softcap: float,
@@ -260,8 +263,10 @@ def attention(
             table = pages + page_starts[sequence + token]
             _attend_range(own, group, head, table, shared, own.ends[0], window, softcap)
             done, top = own, 0
-        target = out + ((first_token + token) * kv_heads + kv_head) * group * head_size
+        first_row = ((first_token + token) * kv_heads + kv_head) * group
         for member in range(group):
             if has_sinks:
                 add_sink(done, top + member, sinks[kv_head * group + member])
-            finish(done, top + member, target + member * head_size)
+            if has_logs:
+                logs[first_row + member] = log_sum_exp(done, top + member)
+            finish(done, top + member, out + (first_row + member) * head_size)

@@ -12,6 +12,11 @@ from engine_kernels.metadata import Batch
 from engine_kernels.ops import ceil_div
 
 
+def _optional(operand: Tensor | None, like: Tensor) -> tuple[int, Tensor]:
+    """Whether it is there, and a pointer of its type either way."""
+    return (0, like) if operand is None else (1, operand)
+
+
 class AttentionOps(Launcher):
     def rope_and_store(self, qkv: Tensor, rope: Tensor, kv: Tensor, batch: Batch) -> Tensor:
         kv_heads, page_size, head_size = kv.shape[1], kv.shape[3], self.head_size(kv)
@@ -51,7 +56,7 @@ class AttentionOps(Launcher):
             *(queries, queries.stride(0), kv, kv.stride(0)),
             *(batch.query_starts, batch.lengths, batch.page_starts, batch.pages, out, *ahead),
             *(*sharing, batch.decodes, tiles, tile_tokens, kv_heads, group, page_size, head_size),
-            *(*self._kv_encoding(kv), *((0, out) if sinks is None else (1, sinks))),
+            *(*self._kv_encoding(kv), *_optional(sinks, out), *_optional(batch.log_sum_exp, out)),
             *(window, float(scale), float(softcap)),
         )
         return out
@@ -85,6 +90,7 @@ class AttentionOps(Launcher):
             batch.decodes * decode_runs + (len(batch.lengths) - batch.decodes) * runs,
             *(queries, queries.stride(0), rotated, rotated.stride(0), kv, kv.stride(0)),
             *(batch.query_starts, batch.lengths, batch.page_starts, batch.pages, out),
+            *(*_optional(batch.lookahead, batch.lengths), *_optional(batch.log_sum_exp, out)),
             *(batch.decodes, decode_runs, runs, run_rows),
             *(heads, page_size, size - key_size, key_size, float(scale)),
         )

@@ -16,6 +16,7 @@ from engine_kernels.cpu.online_softmax import (
     attend_block,
     begin,
     finish,
+    log_sum_exp,
     padded,
     rows_in,
     set_query,
@@ -90,6 +91,10 @@ def attention(
     page_starts: Pointer,
     pages: Pointer,
     out: Pointer,
+    looks_ahead: int,
+    lookahead: Pointer,
+    has_logs: int,
+    logs: Pointer,
     decodes: int,
     decode_runs: int,
     runs: int,
@@ -113,7 +118,8 @@ def attention(
     rows = rows_in(scratch(_ROWS_BUFFER), MAX_ROWS, size, latent_size)
     for row in range(padded(count)):
         token, head = divmod(first + min(row, count - 1), heads)
-        begin(rows, row, lengths[sequence] + token + 1 - query_starts[sequence + 1])
+        ahead = lookahead[token] if looks_ahead else 0
+        begin(rows, row, lengths[sequence] + token + ahead + 1 - query_starts[sequence + 1])
         query = queries + token * query_stride + head * latent_size
         set_query(rows, row, 0, query, latent_size, factor)
         query = rotated + token * rotated_stride + head * key_size
@@ -132,4 +138,6 @@ def attention(
         attend_block(block, rows, count, Prefetch(keys, keys, 0), start, 0, 0.0)
 
     for row in range(count):
+        if has_logs:
+            logs[first + row] = log_sum_exp(rows, row)
         finish(rows, row, out + (first + row) * latent_size)

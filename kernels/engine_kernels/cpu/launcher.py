@@ -60,6 +60,9 @@ class Launcher(Ops):
     def call_in_order(self, work: Callable[..., object], *operands: Tensor) -> None:
         self.run(partial(work, *map(_borrowed, operands)))
 
+    def empty(self, rows: int, columns: int) -> Tensor:
+        return self._empty(rows, columns)
+
     def run(self, *launches: Launches) -> None:
         if self._recording is not None:
             self._recording += launches

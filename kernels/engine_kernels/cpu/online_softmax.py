@@ -5,6 +5,7 @@ running maximum, total and weighted sum for each row. A masked position adds an 
 row's bits do not depend on the other rows.
 """
 
+import math
 from collections import namedtuple
 from typing import Any
 
@@ -121,6 +122,13 @@ def finish(rows: Rows, row: int, out: Pointer) -> None:
     share = 1 / total(load(rows.totals + row * LANES)) if rows.ends[row] > 0 else 0.0
     for i in range(0, rows.value_size, LANES):
         store(out + i, load(rows.sums + row * rows.value_size + i) * share)
+
+
+@inline
+def log_sum_exp(rows: Rows, row: int) -> Any:
+    if rows.ends[row] <= 0:
+        return _INITIAL_MAX
+    return rows.maxima[row] / LOG2_E + math.log(total(load(rows.totals + row * LANES)))
 
 
 @inline

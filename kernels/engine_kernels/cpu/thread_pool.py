@@ -27,7 +27,7 @@ from engine_kernels.cpu.simd import F32, I32, I64, Typed
 Operand = Tensor | int | float
 
 _NUMBERS = {int, float}
-_INTEGERS, _FLOATS = 25, 2
+_INTEGERS, _FLOATS = 27, 2
 _WORDS = 2 + _INTEGERS + _FLOATS // 2
 _LINK = bytes(8 * _WORDS)
 """A row with no function. Its second word will give the address of the rows that follow it."""

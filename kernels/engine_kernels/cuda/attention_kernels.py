@@ -17,7 +17,7 @@ from engine_kernels.cuda.online_softmax import (
     load_rows,
     within,
 )
-from engine_kernels.cuda.segments import sink_weight
+from engine_kernels.cuda.segments import natural_log, sink_weight
 from engine_kernels.cuda.tiling import MAX_SHARED_RUNS, MAX_SPLITS, power_of_two
 
 _MAX_PARTS = tl.constexpr(power_of_two(MAX_SPLITS + MAX_SHARED_RUNS))
@@ -57,6 +57,7 @@ def attend(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     sinks: tl.tensor | None = None,
+    log_sum_exp: tl.tensor | None = None,
 ) -> None:
     """Attend one tile to one run of its keys. `first` sequences, of a token each, are skipped.
 
@@ -151,6 +152,8 @@ def attend(
     if part_slots > 1 and split == 0:
         tl.store(part_counts + shared_base + out_row, runs, valid)
     if runs == 1:
+        if log_sum_exp is not None:
+            tl.store(log_sum_exp + out_base + out_row, natural_log(total, row_max), valid)
         if sinks is not None:
             acc *= (total / (total + sink_weight(sinks, kv_head * GROUP + head, row_max)))[:, None]
         tl.store(out + out_base * HEAD_SIZE + (out_row[:, None] * HEAD_SIZE + dim), acc, inside)
@@ -197,6 +200,7 @@ def merge(
     DIMS: tl.constexpr,
     sinks: tl.tensor | None = None,
     QUERY_HEADS: tl.constexpr = 1,
+    log_sum_exp: tl.tensor | None = None,
 ) -> None:
     """Average one row's parts, each by the total weight of its run."""
     row = tl.program_id(0).to(tl.int64)
@@ -209,6 +213,8 @@ def merge(
     logs = tl.load(log_totals + every, every < count, -float("inf"))
     row_max = tl.max(logs)
     total = tl.sum(tl.exp2(logs - row_max))
+    if log_sum_exp is not None:
+        tl.store(log_sum_exp + first_row + row, natural_log(total, row_max))
     if sinks is not None:
         total += sink_weight(sinks, row % QUERY_HEADS, row_max)
 

@@ -20,6 +20,7 @@ from engine_kernels.cuda.online_softmax import within
 from engine_kernels.cuda.segments import (
     empty_state,
     fold,
+    natural_log,
     normalized,
     segment_of,
     segment_start,
@@ -63,6 +64,7 @@ def attend_in_segments(
     KEYS: tl.constexpr,
     SKIPS_MASKS: tl.constexpr,
     sinks: tl.tensor | None = None,
+    log_sum_exp: tl.tensor | None = None,
 ) -> None:
     """Attend one tile to its first piece, or to a share of the others.
 
@@ -159,6 +161,8 @@ def attend_in_segments(
         state = fold(state, end_segment(running, HEADS))
 
         if parts_done + pieces == 1:
+            if log_sum_exp is not None:
+                tl.store(log_sum_exp + out_base + out_row, natural_log(state[1], state[2]), valid)
             if sinks is not None:
                 total = state[1] + sink_weight(sinks, kv_head * GROUP + head, state[2])
                 state = state[0], total, state[2]

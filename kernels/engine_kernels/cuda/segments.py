@@ -73,6 +73,13 @@ def sink_weight(sinks: tl.tensor, head: tl.tensor, row_max: tl.tensor) -> tl.ten
 
 
 @triton.jit
+def natural_log(total: tl.tensor, row_max: tl.tensor) -> tl.tensor:
+    """The log-sum-exp of a row whose total weight is relative to a maximum in base 2."""
+    in_base_2 = row_max + tl.log2(tl.where(total == 0, 1.0, total))
+    return tl.where(total == 0, NO_SCORE, in_base_2 * 0.6931471805599453)
+
+
+@triton.jit
 def normalized(state: "State") -> tl.tensor:
     """A row that saw no key is zeros."""
     return _joined(state[0]) * tl.where(state[1] == 0, 0.0, 1 / state[1])[:, None]
@@ -106,6 +113,7 @@ def fold_parts(
     DIMS: tl.constexpr,
     sinks: tl.tensor | None = None,
     QUERY_HEADS: tl.constexpr = 1,
+    log_sum_exp: tl.tensor | None = None,
 ) -> None:
     """Fold one row's partial results in order. A row with only one is already in `out`."""
     row = tl.program_id(0).to(tl.int64)
@@ -123,6 +131,8 @@ def fold_parts(
             total = tl.load(statistics + 2 * part, present, 0.0)
             row_max = tl.load(statistics + 2 * part + 1, present, NO_SCORE)
             state = fold(state, ((acc,), total, row_max))
+    if log_sum_exp is not None:
+        tl.store(log_sum_exp + first_row + row + tl.arange(0, 1), natural_log(state[1], state[2]))
     if sinks is not None:
         state = state[0], state[1] + sink_weight(sinks, row % QUERY_HEADS, state[2]), state[2]
     tl.store(out + (first_row + row) * HEAD_SIZE + dim, normalized(state), dim < HEAD_SIZE)

@@ -192,13 +192,12 @@ class ReferenceOps(Ops):
             scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * scale
             if softcap:
                 scores = softcap * torch.tanh(scores / softcap)
-            ahead = 0 if batch.lookahead is None else batch.lookahead[rows, None]
-            hidden = (distance < -ahead) | (distance >= (window or len(keys)))
+            hidden = _is_later(distance, rows, batch) | (distance >= (window or len(keys)))
             scores = scores.masked_fill(hidden, -torch.inf)
             if sinks is not None:
                 column = sinks.view(*scores.shape[:2], 1, 1).expand_as(scores[..., :1])
                 scores = torch.cat([scores, column], dim=-1)
-            probs = scores.softmax(-1)[..., : len(keys)]
+            probs = _softmax(scores, rows, batch)[..., : len(keys)]
             out[rows] = torch.einsum("hgqk,khd->qhgd", probs, values).flatten(1)
         return out
 
@@ -216,13 +215,26 @@ class ReferenceOps(Ops):
         whole = torch.cat([part.unflatten(1, (heads, -1)) for part in (queries, rotated)], dim=2)
         for rows, slots, distance in _sequences(kv, batch):
             scores = torch.einsum("qhd,kd->hqk", whole[rows].float(), slots.float()) * scale
-            probs = scores.masked_fill(distance < 0, -torch.inf).softmax(-1)
+            scores = scores.masked_fill(_is_later(distance, rows, batch), -torch.inf)
+            probs = _softmax(scores, rows, batch)
             out[rows] = torch.einsum("hqk,kd->qhd", probs, slots[:, :width].float()).flatten(1)
         return out
 
 
 def _best(scores: Tensor, count: int) -> Tensor:
     return scores.argsort(dim=1, descending=True, stable=True)[:, :count]
+
+
+def _is_later(distance: Tensor, rows: slice, batch: Batch) -> Tensor:
+    return distance < (0 if batch.lookahead is None else -batch.lookahead[rows, None])
+
+
+def _softmax(scores: Tensor, rows: slice, batch: Batch) -> Tensor:
+    """Of [heads..., rows, keys]. A row that sees no key gives zeros."""
+    log_sum_exp = scores.logsumexp(-1, keepdim=True)
+    if batch.log_sum_exp is not None:
+        batch.log_sum_exp[rows] = log_sum_exp.flatten(0, -3)[..., 0].T
+    return scores.softmax(-1).masked_fill(log_sum_exp == -torch.inf, 0)
 
 
 def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
@@ -242,10 +254,13 @@ def _store(pages: Tensor, batch: Batch, values: Tensor) -> None:
 def _sequences(pages: Tensor, batch: Batch) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Each sequence's rows, the contents of its slots, and how far each slot is behind each row."""
     starts, page_size = batch.query_starts.tolist(), pages.shape[1]
+    if batch.log_sum_exp is not None:
+        batch.log_sum_exp.fill_(-torch.inf)  # which stays for padding
     for index, length in enumerate(batch.lengths.tolist()):
         if length:
             rows = slice(*starts[index : index + 2])
             positions = torch.arange(length, device=pages.device)
             numbers = batch.pages[batch.page_starts[index] + positions // page_size]
-            distance = positions[rows.start - rows.stop :, None] - positions
+            own = torch.arange(length + rows.start - rows.stop, length, device=pages.device)
+            distance = own[:, None] - positions
             yield rows, pages[numbers, positions % page_size], distance
