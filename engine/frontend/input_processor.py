@@ -10,6 +10,7 @@ import msgspec
 
 from engine.errors import InvalidRequest
 from engine.frontend.adapter_registry import AdapterLease
+from engine.frontend.block_diffusion import checked_for_diffusion, without_grammar
 from engine.frontend.branch_points import branch_points
 from engine.frontend.cache_breakpoint import marked_tokens
 from engine.frontend.chat.template import ChatTemplate, RenderedChat
@@ -61,10 +62,13 @@ class InputProcessor:
         pooled: bool = False,
     ) -> ProcessedRequest:
         """Tokenize and validate a request. Only its grammar is still to be compiled."""
+        if diffusion := self._core.model.diffusion:
+            params = checked_for_diffusion(checked_params(params), pooled)
         params, adapter = self._with_defaults(params), lease.adapter if lease else None
         self._check_model(params, pooled)
         embedding = self._core.model.embedding
         untruncated, chat, media = self._read(prompt, params)
+        chat = without_grammar(chat) if chat and diffusion else chat
         virtual = adapter.virtual_tokens if adapter else 0
         tokens = truncate(untruncated, params, self._core.max_total_tokens - virtual)
         if chat and media and not self._core.model.supports_images:
@@ -78,7 +82,8 @@ class InputProcessor:
         if adapter and virtual:
             _refuse(params, "a prompt adapter", "prompt_logprobs")
             media = _after_virtual_tokens(adapter, media)
-        self._check_length(len(tokens) and len(tokens) + virtual, room=params.max_tokens != 0)
+        needs_room = params.max_tokens != 0 or diffusion is not None
+        self._check_length(len(tokens) and len(tokens) + virtual, needs_room)
         if not chat or self._tokenizer.size > self._core.vocab_size:
             # After the length, as this holds the GIL for every token.
             self.check_ids(untruncated, "prompt")

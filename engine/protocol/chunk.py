@@ -37,6 +37,10 @@ class Chunk(msgspec.Struct, array_like=True):
     rolling_snapshot_to: list[int] = []
     """The pages to save it in before each decode at a multiple of `StateSpec.rolling_interval`."""
 
+    masked: list[int] = []
+    """In a pass of block diffusion, the positions to draw tokens for."""
+    denoising_step: int = 0
+
 
 NewPage = tuple[int, int, int, int]
 """A page that a decode has gained: its request index, a page table, a place there, and the page."""

@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from engine.protocol.diffusion import BlockDiffusion
 from engine.protocol.speech import SpeechInfo
 
 Task = Literal["generate", "embed", "score", "transcribe"]
@@ -77,3 +78,4 @@ class ModelInfo(msgspec.Struct, frozen=True):
     short_rope: ShortRope | None = None
     cache_group: WindowSpec | StateSpec | None = None
     speech: SpeechInfo | None = None
+    diffusion: BlockDiffusion | None = None

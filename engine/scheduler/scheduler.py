@@ -1,6 +1,7 @@
 """Continuous batching under one token budget: `schedule` a step, then `update_from_output`."""
 
 from collections import deque
+from collections.abc import Callable
 from itertools import islice
 from typing import NamedTuple
 
@@ -41,6 +42,7 @@ class Scheduler:
         short_rope: ShortRope | None = None,
     ) -> None:
         self.cache = cache
+        self._new_sequence: Callable[..., Sequence] = Sequence
         self._token_budget, self._short_rope = max_num_batched_tokens, short_rope
         self._admission = Admission(cache, max_num_seqs, max_loras)
         self._pp, self._max_steps_in_flight = pp, pp if pp > 1 else m.STEPS_IN_FLIGHT
@@ -70,7 +72,7 @@ class Scheduler:
         hashes = PageHashes(self.cache.root, request, page_size)
         keys = hashes.extend(tokens, len(tokens) // page_size)
         priority = self._eviction.on_arrival(request, keys, now)
-        sequence = Sequence(
+        sequence = self._new_sequence(
             submit.request_id,
             request,
             queue_time(now, request.priority),
@@ -247,11 +249,14 @@ class Scheduler:
         budget, prefills = budget - reserved, []
         for sequence in sorted(ready, key=lambda s: (s.core_request.priority, s.num_new_tokens)):
             budget += reserved if sequence is ready[0] else 0
-            wanted = whole_spans(sequence, min(sequence.num_new_tokens, budget))
-            if count := whole_spans(sequence, self.cache.fit_chunk(sequence, wanted)):
+            if count := self._fit_chunk(sequence, budget):
                 prefills.append((sequence, count))
                 budget -= count
         return sorted(prefills, key=lambda pair: pair[1])
+
+    def _fit_chunk(self, sequence: Sequence, budget: int) -> int:
+        wanted = whole_spans(sequence, min(sequence.num_new_tokens, budget))
+        return whole_spans(sequence, self.cache.fit_chunk(sequence, wanted))
 
     def _plan(self, decodes: list[Sequence], prefills: list[tuple[Sequence, int]]) -> m.StepPlan:
         for sequence in decodes:

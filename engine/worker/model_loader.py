@@ -22,6 +22,7 @@ from engine.models.shard import UNSHARDED, Shard
 from engine.models.vision_families import VisionFamily, WeightPrefixes, family_of, find_prefixes
 from engine.models.weight_loader import WeightLoader
 from engine.multimodal.tower import CachedTower
+from engine.protocol.diffusion import BlockDiffusion
 from engine.protocol.model_info import EmbeddingInfo
 from engine_kernels.ops import Ops
 from engine_kernels.reference.activations import can_narrow
@@ -46,6 +47,7 @@ class ModelBundle(NamedTuple):
     """The prefixes of its tensors, if it has a tower that the keys of text leave out."""
     image_span: int = 0
     """The most tokens of an image that one step must compute together."""
+    diffusion: BlockDiffusion | None = None
 
     def identity(self, page_size: int) -> dict[str, str]:
         """The fields of the root key: all that changes the model's KV, apart from its weights."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from engine.config import EngineConfig
 from engine.models.adapters.lora_manager import LoRAManager, SlotLoad
+from engine.protocol.chunk import Chunk
 from engine.protocol.messages import StepPlan
 from engine.worker.arriving_pages import Arrivals, choose_layering, while_arriving
 from engine.worker.batch_layout import BatchLayout, BatchShape, Drafts
@@ -22,7 +23,7 @@ from engine.worker.input_batch import BatchLimits, InputBatch
 from engine.worker.inputs_embeds import InputsEmbeds, has_inputs_embeds
 from engine.worker.model_loader import ModelBundle
 from engine.worker.request_states import Needs
-from engine.worker.sample.logprobs import score_prompts
+from engine.worker.sample.logprobs import PromptLogprobs, score_prompts
 from engine.worker.sample.sampler import Sampler
 from engine.worker.state_slots import StateSlots
 from engine.worker.step import Step
@@ -46,7 +47,8 @@ class ModelRunner:
     """The served model has one, and so has a draft model. It allocates the device's KV pages."""
 
     def __init__(self, bundle: ModelBundle, config: RunnerConfig, compute: Stream) -> None:
-        self.model, self.loader, self.compute = bundle.model, bundle.loader, compute
+        self.bundle, self.compute = bundle, compute
+        self.model, self.loader = bundle.model, bundle.loader
         settings, self.device, self.limits, page_count, self.cache_layout, self.is_drafter = config
         self.pooling = Pooling(bundle.pooler)
         self.lora_manager = LoRAManager(self.loader, self.model.hidden_size, settings.max_loras)
@@ -143,12 +145,12 @@ class ModelRunner:
         layout, chunks = step.layout, step.layout.plan.chunks
         self.lora_manager.load_slots(step.lora_loads)
         embeds = self._inputs_embeds.gather(layout, step.errors)
-        lookahead = self._inputs_embeds.lookahead(layout) if embeds else None
+        lookahead = self._lookahead(layout)
         self._batch.upload(step.staging)
         self.sampler.start_requests(chunks)
         num_scored = sum(len(chunk.target_ids) for chunk in chunks)
         with step.state.copying() if step.state else nullcontext(), self._launching():
-            if embeds or num_scored or step.arrivals:
+            if embeds or num_scored or step.arrivals or lookahead is not None:
                 states = self._forward(layout.shape, num_scored, embeds, lookahead, step.arrivals)
             else:
                 states = self.graphs.forward(layout.shape)
@@ -160,8 +162,13 @@ class ModelRunner:
             slots = self._batch.rows(0).slots[0]
             step.extra_outputs.gather_routes(routed, layout, slots, self._regions, self.device)
         if num_scored:
-            scored = states[layout.shape.rows :]
-            step.prompt_logprobs = score_prompts(chunks, scored, self.model, self.device)
+            step.prompt_logprobs = self._score(chunks, states[layout.shape.rows :])
+
+    def _lookahead(self, layout: BatchLayout) -> Tensor | None:
+        return self._inputs_embeds.lookahead(layout)
+
+    def _score(self, chunks: list[Chunk], states: Tensor) -> list[PromptLogprobs]:
+        return score_prompts(chunks, states, self.model, self.device)
 
     def _forward(
         self,

@@ -111,8 +111,7 @@ class RequestStates:
         ints[Field.NUM_COMPUTED], ints[Field.NUM_CACHED] = chunk.start, chunk.num_cached_tokens
         # In a rope's table, the rows of longrope's short factors follow all the others.
         ints[Field.ROPE_OFFSET] = self._max_model_len if request.short_rope else 0
-        seed = np.frombuffer(xxhash.xxh3_64_digest(b"%d" % request.seed), "<i4")
-        ints[Field.SEED_LOW], ints[Field.SEED_HIGH] = seed
+        ints[Field.SEED_LOW], ints[Field.SEED_HIGH] = seed_words(request.seed)
         ints[Field.PROCESSED if Needs.PROCESSING in needs else Field.PLAIN] = chunk.do_sample
         if Needs.LOGPROBS in needs:
             ints[Field.NUM_LOGPROBS] = 1 + (params.top_logprobs or 0)
@@ -131,6 +130,11 @@ class RequestStates:
     def _write(self, indices: np.ndarray | int, columns: np.ndarray | int, values: Any) -> None:
         self._records[indices, columns] = values
         self._changed.append(np.asarray(indices * self.record_size + columns))
+
+
+def seed_words(seed: int) -> np.ndarray:
+    """The two keys of `random_bits`."""
+    return np.frombuffer(xxhash.xxh3_64_digest(b"%d" % seed), "<i4")
 
 
 def sampling_needs(chunk: Chunk) -> Needs:

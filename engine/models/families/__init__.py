@@ -7,7 +7,7 @@ A family's function says how it differs from Llama. A new kind of difference als
 from engine.errors import EngineError
 from engine.models.architecture import Architecture
 from engine.models.config import Json, ModelConfig
-from engine.models.families import dense, gemma4, hybrid, moe, qwen3_vl
+from engine.models.families import dense, diffusion, gemma4, hybrid, moe, qwen3_vl
 from engine.models.families.family import pick
 from engine.models.rope import rope_settings
 from engine.validation import checked
@@ -18,6 +18,7 @@ FAMILIES = {
     **hybrid.FAMILIES,
     **qwen3_vl.FAMILIES,
     **gemma4.FAMILIES,
+    **diffusion.FAMILIES,
 }
 
 _LLAMA = {"rope_theta": 1e4, "max_position_embeddings": 2048, "rms_norm_eps": 1e-6}

@@ -29,14 +29,10 @@ def with_top_logprobs(
 class PromptLogprobs:
     """The logprobs of some prompt tokens, being copied to the host."""
 
-    def __init__(
-        self, logits: Tensor, tokens: np.ndarray, counts: np.ndarray, device: Device
-    ) -> None:
+    def __init__(self, logits: Tensor, tokens: Tensor, counts: np.ndarray, device: Device) -> None:
         ids = logits.new_zeros((len(tokens), MAX_LOGPROBS), dtype=torch.int32)
         scores = torch.zeros_like(ids, dtype=torch.float32)
-        device.ops.top_logprobs(
-            logits, device.upload(counts), device.upload(tokens), ids, scores, normalize=True
-        )
+        device.ops.top_logprobs(logits, device.upload(counts), tokens, ids, scores, normalize=True)
         self._counts = counts
         self._parts = [part.to("cpu", non_blocking=True) for part in (ids, scores)]
 
@@ -56,12 +52,18 @@ def score_prompts(
         states = states.index_select(0, device.upload(np.array(scored, np.int32)))
     targets = np.array([rows[row][0] for row in scored], np.int32)
     counts = np.array([1 + (rows[row][1] or 0) for row in scored], np.int32)
-    size = max(1, _MAX_PROMPT_LOGITS // model.vocab_size)
-    parts = (slice(start, start + size) for start in range(0, len(targets), size))
     return [
-        PromptLogprobs(model.logits(states[part]), targets[part], counts[part], device)
-        for part in parts
+        PromptLogprobs(
+            model.logits(states[part]), device.upload(targets[part]), counts[part], device
+        )
+        for part in logits_parts(len(targets), model)
     ]
+
+
+def logits_parts(num_rows: int, model: Model) -> list[slice]:
+    """The rows whose logits may be computed at once."""
+    size = max(1, _MAX_PROMPT_LOGITS // model.vocab_size)
+    return [slice(start, start + size) for start in range(0, num_rows, size)]
 
 
 def _entries(counts: np.ndarray, ids: np.ndarray, scores: np.ndarray) -> list[Logprob | None]:
