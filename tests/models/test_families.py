@@ -45,7 +45,9 @@ def test_every_family_has_a_tiny_model():
         "qwen2_5_vl_text",
         "qwen3_vl_text",
         "qwen3_vl_moe_text",
-    }  # Kimi is below, and the others are in tests/multimodal
+        "sdar",
+        "sdar_moe",
+    }  # Kimi is below, and the others are in tests/multimodal and test_block_diffusion.py
 
 
 @pytest.mark.parametrize(
