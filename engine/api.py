@@ -9,7 +9,7 @@ import msgspec
 
 from engine.config import make_config
 from engine.errors import InvalidRequest, Unavailable
-from engine.frontend.audio.transcriber import Audio
+from engine.frontend.audio.files import Audio
 from engine.frontend.frontend import Frontend
 from engine.frontend.prompts import Prompt
 from engine.frontend.startup import open_frontend

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from engine.api import Engine
 from engine.errors import InvalidRequest, Overloaded, Unavailable
-from engine.frontend.audio.transcriber import Audio
+from engine.frontend.audio.files import Audio
 from engine.frontend.prompts import Prompt
 from engine.protocol.chat import Chat
 from engine.protocol.params import SamplingParams

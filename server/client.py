@@ -15,18 +15,22 @@ from urllib.parse import quote
 import aiohttp
 import msgspec
 
-from engine import Broadcast, Chat, Delta, SamplingParams
+from engine import Broadcast, Chat, Delta, SamplingParams, Transcription, TranscriptionParams
 from engine.errors import EngineError, InvalidRequest, Overloaded, Unavailable
+from engine.frontend.audio.files import Audio, read_audio
 from engine.frontend.pooling_processor import check_ranking
 from engine.frontend.prompt_embeds import are_embeddings
 from engine.frontend.prompts import Prompt
 from engine.frontend.weight_sync import WeightSource
 from engine.protocol.params import checked_params, without_reply
 from engine.protocol.results import Pooled, Ranked, join_choices
+from engine.validation import checked
 
 __all__ = ["Client"]
 
 T = TypeVar("T")
+Body = bytes | aiohttp.Payload | None
+"""JSON, a form, or nothing."""
 
 _FIRST_BACKOFF, _LONGEST_BACKOFF, _LONGEST_RETRY_AFTER = 0.25, 8.0, 60.0
 
@@ -127,6 +131,18 @@ class Client:
         fields = {"documents": documents, "top_n": top_n, "instruction": instruction}
         return await self._pool(list[Ranked], query, params, pool="rerank", **fields)
 
+    async def transcribe(
+        self, audio: Audio, params: TranscriptionParams | None = None
+    ) -> Transcription:
+        """A path is read on this machine."""
+        params = checked(params or TranscriptionParams(), TranscriptionParams)
+        form = aiohttp.FormData({"params": _to_json(params, "prompt").decode()})
+        form.add_field("file", await asyncio.to_thread(read_audio, audio), filename="audio")
+        if self._model:
+            form.add_field("model", self._model)
+        async with self._call("POST", "/native/transcribe", form()) as response:
+            return msgspec.json.decode(await response.read(), type=Transcription)
+
     async def load_adapter(
         self, name: str, path: str | os.PathLike[str], *, replace: bool = False
     ) -> None:
@@ -183,7 +199,7 @@ class Client:
 
     @contextlib.asynccontextmanager
     async def _call(
-        self, method: str, path: str, body: bytes | None = None, key: str = "api_key"
+        self, method: str, path: str, body: Body = None, key: str = "api_key"
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Send a request, with retries. Leaving the response unread aborts the request."""
         try:
@@ -199,9 +215,9 @@ class Client:
             raise EngineError(f"the reply from {self._url} is not kvtier's: {error}") from None
 
     async def _until_accepted(
-        self, method: str, path: str, body: bytes | None, key: str
+        self, method: str, path: str, body: Body, key: str
     ) -> aiohttp.ClientResponse:
-        headers = {"Content-Type": "application/json"}
+        headers = {"Content-Type": getattr(body, "content_type", "application/json")}
         if self._keys[key]:
             headers["Authorization"] = f"Bearer {self._keys[key]}"
         url, retries, backoff = self._url + path, 0, _FIRST_BACKOFF

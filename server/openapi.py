@@ -132,6 +132,11 @@ OPERATIONS = {
     "GET /ping": Operation("Check health, for SageMaker", media=(), errors=_TGI),
     "GET /": Operation("Check health, as TGI does", media=(), errors=_TGI),
     "POST /native/generate": Operation("Stream the engine's deltas", (NativeRequest,), (_EVENTS,)),
+    f"POST {native.TRANSCRIBE}": Operation(
+        "Give the engine's transcription",
+        (native.TranscribeRequest,),
+        body_media="multipart/form-data",
+    ),
     "POST /admin/cache/warm": Operation("Put a prompt in the cache", (WarmRequest,)),
     "POST /admin/cache/clear": Operation("Empty every tier of the cache"),
     "POST /admin/cache/erase": Operation(

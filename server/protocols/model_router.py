@@ -11,10 +11,11 @@ from engine.errors import UnknownModel
 from engine.frontend.frontend import Frontend
 from server.http.forms import read_form, text_of
 from server.http.responses import off_loop_if
-from server.protocols import rerank
+from server.protocols import native, rerank
 from server.protocols.openai import audio
 
 _SMALL = 256 << 10
+_SPEECH_PATHS = *audio.TASKS, native.TRANSCRIBE
 
 Routes = Callable[[Frontend, str], list[web.RouteDef]]
 """The routes of one model, given its frontend and the name that its replies have."""
@@ -65,7 +66,7 @@ async def _asked(request: web.Request) -> _Asked:
     """A body that cannot be read names nothing. Its route will say what is wrong with it."""
     if request.method != "POST":
         return _Asked(request.match_info.get("name") or request.query.get("model"))
-    if request.path in audio.TASKS:
+    if request.path in _SPEECH_PATHS:
         return _Asked(*filter(None, text_of(await read_form(request), "model")[-1:]))
     with suppress(msgspec.DecodeError, UnicodeError, RecursionError, web.RequestPayloadError):
         data = (await request.read()).removeprefix(b"\xef\xbb\xbf")
@@ -78,7 +79,7 @@ def _is_meant_for(frontend: Frontend, path: str, pool: str | None) -> bool:
     task, reranks = frontend.core.model.task, frontend.preprocessor.reranks
     if path == "/v1/embeddings" or pool == "embed":
         return task == "embed"
-    if path in audio.TASKS:
+    if path in _SPEECH_PATHS:
         return task == "transcribe"
     if path in rerank.PATHS or pool == "rerank":
         return reranks

@@ -1,17 +1,20 @@
-"""The route that carries `server.client.Client`'s requests, in the engine's own types."""
+"""The routes that carry `server.client.Client`'s requests, in the engine's own types."""
 
 from typing import Any, Literal, cast
 
 import msgspec
 from aiohttp import web
 
-from engine import Chat, EngineError, SamplingParams
+from engine import Chat, EngineError, InvalidRequest, SamplingParams, TranscriptionParams
 from engine.frontend.frontend import Frontend
-from server.http.bodies import convert_body, read_body
+from server.http.bodies import convert_body, decode_json, read_body
+from server.http.forms import read_form, text_of
 from server.http.notices import note_unenforced
 from server.http.responses import EventStream, json_response
 from server.protocols.model_names import adapter_for, with_adapter
 from server.protocols.openai.errors import describe, status_of
+
+TRANSCRIBE = "/native/transcribe"
 
 
 class NativeRequest(msgspec.Struct, forbid_unknown_fields=True):
@@ -28,13 +31,22 @@ class NativeRequest(msgspec.Struct, forbid_unknown_fields=True):
     instruction: str | None = None
 
 
+class TranscribeRequest(msgspec.Struct, forbid_unknown_fields=True):
+    """A multipart form."""
+
+    file: bytes
+    params: str = "{}"
+    """`TranscriptionParams`, as JSON."""
+    model: str | None = None
+
+
 class NativeRoutes:
     def __init__(self, frontend: Frontend, model: str) -> None:
         self._frontend = frontend
         self._model = model
 
     def routes(self) -> list[web.RouteDef]:
-        return [web.post("/native/generate", self.generate)]
+        return [web.post("/native/generate", self.generate), web.post(TRANSCRIBE, self.transcribe)]
 
     async def generate(self, request: web.Request) -> web.StreamResponse:
         """Stream one event for each delta, or answer a pooling request with JSON."""
@@ -51,6 +63,16 @@ class NativeRoutes:
         processed = await self._frontend.preprocessor.process(prompt, params)
         note_unenforced(processed)
         return await EventStream(request).relay(self._frontend.stream(processed), _error_event)
+
+    async def transcribe(self, request: web.Request) -> web.Response:
+        form = await read_form(request)
+        if len(files := form.get("file", [])) != 1:
+            raise InvalidRequest("the form must have one file", "file")
+        fields = {name: text_of(form, name)[-1] for name in form if name != "file"}
+        body = convert_body(fields | {"file": files[0]}, TranscribeRequest)
+        adapter_for(self._frontend, body.model, self._model)
+        params = convert_body(decode_json(body.params.encode()), TranscriptionParams)
+        return json_response(await self._frontend.transcriber.transcribe(body.file, params))
 
 
 def _error_event(error: EngineError) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import requests
 
 from benchmarks.speech import Transformers
 from engine import LLM, Engine, InvalidRequest, TranscriptionParams
+from server.client import Client
 from tests.support.http import client, serve, serve_here
 from tests.support.whisper import encoded, melody
 
@@ -88,6 +89,25 @@ def test_a_bad_form_is_refused_and_an_unknown_field_is_named(server):
     assert server.settle()["generated_tokens"] > 0
 
 
+async def test_our_client_transcribes_and_translates(server, api, tmp_path):
+    (path := tmp_path / "short.wav").write_bytes(SHORT)
+    async with Client(server.url) as ours:
+        plain = await ours.transcribe(path)
+        timed = await ours.transcribe(SHORT, TranscriptionParams(timestamps="word", language="de"))
+        english = await ours.with_model("m").transcribe(
+            SHORT, TranscriptionParams(task="translate")
+        )
+        with pytest.raises(InvalidRequest, match="cannot read"):
+            await ours.transcribe(tmp_path / "absent.wav")
+        with pytest.raises(InvalidRequest, match="language"):
+            await ours.transcribe(SHORT, TranscriptionParams(language="elvish"))
+        with pytest.raises(InvalidRequest, match="absent"):
+            await ours.with_model("absent").transcribe(SHORT)
+    assert (plain.text, plain.duration, plain.segments) == (transcribe(api).text, 2, [])
+    assert timed.language == "de" and timed.segments and timed.words
+    assert english.text == api.audio.translations.create(model="m", file=SHORT).text != plain.text
+
+
 def test_whisper_neither_generates_nor_embeds(api):
     with pytest.raises(openai.BadRequestError, match="can only transcribe"):
         api.completions.create(model="m", prompt="Hello")
@@ -102,6 +122,8 @@ def test_whisper_as_an_extra_model(api, tiny, tiny_whisper):
         unnamed = requests.post(f"{both.url}/v1/audio/transcriptions", files={"file": SHORT})
         named = transcribe(other, model="whisper-1")
         assert unnamed.json()["text"] == named.text == transcribe(api).text
+        native = requests.post(f"{both.url}/native/transcribe", files={"file": SHORT})
+        assert native.json()["text"] == named.text
         assert other.completions.create(model="m", prompt="Hello", max_tokens=1).choices
         assert requests.get(f"{both.url}/metrics").ok
         with pytest.raises(openai.BadRequestError, match="cannot transcribe"):

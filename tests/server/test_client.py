@@ -63,7 +63,6 @@ def test_its_calls_are_the_engines():
     assert "stream" in calls(Client)
     own, engines = calls(Client), calls(Engine)
     del own["with_model"]  # an engine has only one
-    del engines["transcribe"]  # the openai client does that
     assert own == engines
 
 

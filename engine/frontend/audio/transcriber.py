@@ -1,7 +1,6 @@
 """Transcribing a clip: it is decoded in a thread, and sent to the core one window at a time."""
 
 import asyncio
-import os
 import random
 from collections.abc import Awaitable, Callable
 from typing import cast
@@ -9,10 +8,10 @@ from typing import cast
 import numpy as np
 
 from engine.errors import InvalidRequest, Overloaded
+from engine.frontend.audio.files import Audio, read_audio
 from engine.frontend.audio.transcript import Transcript
 from engine.frontend.processed_request import ProcessedRequest
 from engine.frontend.tokenizer import Tokenizer
-from engine.models.files import path_of
 from engine.multimodal.audio.spectrogram import log_mel
 from engine.protocol.core_request import CoreRequest
 from engine.protocol.messages import Ready
@@ -28,7 +27,6 @@ from engine.protocol.speech import (
 )
 from engine.validation import check_unicode, checked
 
-Audio = bytes | str | os.PathLike[str]
 """A file's content, or its path."""
 
 _DECODING_THREADS = 4
@@ -113,16 +111,7 @@ class Transcriber:
         """The spectrogram, and the number of samples."""
         from engine.multimodal.audio.decoding import decode_audio  # loads two native libraries
 
-        if isinstance(audio, str | os.PathLike):
-            path = path_of(audio)
-            try:
-                audio = path.read_bytes()
-            except OSError as error:
-                raise InvalidRequest(f"cannot read {path}: {error.strerror}", "file") from None
-        if not isinstance(audio, bytes):
-            kind = type(audio).__name__
-            raise InvalidRequest(f"audio must be a file's bytes or its path, not {kind}", "file")
-        samples = decode_audio(audio)
+        samples = decode_audio(read_audio(audio))
         return log_mel(samples, self._info.mel_bins, self._info.window_frames), len(samples)
 
     async def _decode(
