@@ -3,6 +3,7 @@
 import msgspec
 
 from engine.protocol.core_request import CoreRequest
+from engine.protocol.towers import Embedded
 
 
 class Chunk(msgspec.Struct, array_like=True):
@@ -36,6 +37,8 @@ class Chunk(msgspec.Struct, array_like=True):
     """The pages to save the state in, after this chunk."""
     rolling_snapshot_to: list[int] = []
     """The pages to save it in before each decode at a multiple of `StateSpec.rolling_interval`."""
+    embedded: list[Embedded] = []
+    """What the tower made of its image or audio tokens."""
 
     masked: list[int] = []
     """In a pass of block diffusion, the positions to draw tokens for."""

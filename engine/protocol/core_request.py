@@ -63,6 +63,10 @@ class Media(msgspec.Struct, frozen=True):
     def end(self) -> int:
         return sum(self.spans[-1])
 
+    @property
+    def needs_tower(self) -> bool:
+        return self.kind in ("image", "audio")
+
 
 class CoreRequest(msgspec.Struct, kw_only=True):
     """A request's parameters, checked, and with nothing left to a default."""

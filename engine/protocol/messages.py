@@ -18,6 +18,9 @@ from engine.protocol.model_info import ModelInfo, WindowSpec
 from engine.protocol.params import Broadcast
 from engine.protocol.results import Logprob
 from engine.protocol.stats import Stats
+from engine.protocol.towers import TowerPlan as TowerPlan
+from engine.protocol.towers import TowerProgress as TowerProgress
+from engine.protocol.towers import TowerResult as TowerResult
 from tiers.pages import MissReason, PageRef, Placement
 
 
@@ -361,8 +364,8 @@ class Resume(Message):
 
 ToCore = StartCore | Submit | Abort | ReplyEnded | Query | PageSource | ReplicasChanged
 ToFrontend = Ready | Failed | Outputs | Query | PagesMissing | ExternalLoad | ReplicasChanged
-ToExecutor = StepPlan | AddRequest | Finished | ClearCache | Profile | Command
-FromExecutor = RequestReady | StepResult | WeightsChanged
+ToExecutor = StepPlan | TowerPlan | AddRequest | Finished | ClearCache | Profile | Command
+FromExecutor = RequestReady | StepResult | TowerResult | TowerProgress | WeightsChanged
 FromTiers = Fetched | FetchedBack | Stored | HoldForPeer
 ToScheduler = Submit | Abort | ReplyEnded | FromExecutor | FromTiers | Query | Closed | PageSource
 PageTransfer = Fetch | FetchGroup | FetchBack | Prefetch | Store | Touch

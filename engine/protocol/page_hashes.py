@@ -11,7 +11,7 @@ _KEY_BYTES = 32
 class PageHashes:
     """A hash chain from the model's `root` key, like vLLM's block hashes. Computed on demand.
 
-    `root` may be followed by the key of a vision tower, which enters only the pages of images.
+    `root` may be followed by the key of a tower, which enters only the pages of images and clips.
     """
 
     def __init__(self, root: bytes, core_request: CoreRequest, page_size: int) -> None:
@@ -26,7 +26,7 @@ class PageHashes:
         for media in core_request.media:
             for start, count in media.spans:
                 label = b"%b %d %d %b" % (media.kind.encode(), start, count, media.digest)
-                label += tower if media.kind == "image" else b""
+                label += tower if media.needs_tower else b""
                 for page in range(start // page_size, (start + count - 1) // page_size + 1):
                     self._media[page] += label
 
