@@ -1,5 +1,6 @@
 """Loading weights onto the device, and recording how, so that an update can reload them."""
 
+import copy
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import chain
@@ -53,9 +54,15 @@ class LoadedWeight(NamedTuple):
     value: Tensor | Matrix
     names: list[str]
     make: Callable[[WeightSource], Tensor | Matrix]
+    device: torch.device | None = None
+    """Where it is while the model is awake. None for a weight of another rank."""
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return _tensors_of(self.value)
 
     def reload(self, source: WeightSource) -> None:
-        olds, news = _tensors_of(self.value), _tensors_of(self.make(source))
+        olds, news = self.tensors, _tensors_of(self.make(source))
         if [old.shape for old in olds] != [new.shape for new in news]:
             raise EngineError(f"tensor {self.names[0]!r} is not quantized as it was at the start")
         for old, new in zip(olds, news, strict=True):
@@ -117,13 +124,19 @@ class WeightLoader:
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [tensor for weight in self.weights for tensor in _tensors_of(weight.value)]
+        return [tensor for weight in self.weights for tensor in weight.tensors]
+
+    def on(self, ops: Ops) -> "WeightLoader":
+        """A loader for a part of the model on other kernels. Its weights are recorded here too."""
+        other = copy.copy(self)
+        other.ops = ops
+        return other
 
     def load(self, make: Callable[[WeightSource], Loaded]) -> Loaded:
         """`make` must read only from the source that it is given, and keep none of it."""
         with self.checkpoint.record_names() as names:
             value = make(WeightSource(self.checkpoint, self.quantizer))
-        self.weights.append(LoadedWeight(value, names, make))
+        self.weights.append(LoadedWeight(value, names, make, self.ops.device))
         return value
 
     def finish(self) -> None:

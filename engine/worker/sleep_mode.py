@@ -18,8 +18,9 @@ def reclaim(runner: ModelRunner) -> None:
     """Undo `release`. The caller must then capture the graphs again."""
     for memory in _cache_memory(runner):
         runner.device.reclaim(memory)
-    for tensor in runner.loader.tensors:
-        tensor.data = tensor.data.to(runner.device.ops.device)
+    for weight in runner.loader.weights:
+        for tensor in weight.tensors:
+            tensor.data = tensor.data.to(weight.device)
 
 
 def _cache_memory(runner: ModelRunner) -> list[Tensor]:
