@@ -39,6 +39,10 @@ class Launcher(Ops):
         self._called: list[Launches] = []
         """Functions that ran in a deferred block. Later launches still read their tensors."""
 
+    @property
+    def threads(self) -> int:
+        return self._pool.threads
+
     @contextmanager
     def record(self) -> Iterator[list[Launches]]:
         """Collect the launches made in a block instead of running them."""
