@@ -30,7 +30,7 @@ class _Share(NamedTuple):
     slots: Tensor
     lookahead: Tensor
     ends: Tensor
-    """[tokens]: each token's position in its whole sequence, plus one."""
+    """[tokens]: how many positions of its whole sequence each token attends to."""
     page_starts: Tensor
     """[tokens]: that of each token's sequence."""
     rows: Tensor
@@ -41,7 +41,7 @@ class SplitContext(Context):
     def __init__(self, ops: Ops, group: ProcessGroup) -> None:
         self.ranks, self._ops, self._group = group.size, ops, group
         self._step: Tensor | None = None
-        self._shares: list[tuple[Tensor, _Share]] = []
+        self._shares: list[tuple[Batch, _Share]] = []
 
     def check(self, arch: Architecture) -> None:
         if arch.indexer:
@@ -98,6 +98,8 @@ class SplitContext(Context):
         This rank's part of a window may have two sizes. Each has a batch, in which the tokens of
         the other are padding.
         """
+        if batch.lookahead is not None:
+            raise EngineError("cp cannot serve a sliding window in which tokens attend both ways")
         share, fewest = self._share_of(batch), window // self.ranks
         sizes = [size for size in range(fewest, ceil_div(window, self.ranks) + 1) if size]
         lengths = {size: torch.empty_like(share.ends) for size in sizes}
@@ -129,14 +131,14 @@ class SplitContext(Context):
         """Worked out once in a step for each page table, which has slots of its own."""
         if batch.lengths is not self._step:
             self._step, self._shares = batch.lengths, []
-        for slots, share in self._shares:
-            if slots is batch.slots:
+        for known, share in self._shares:
+            if known.slots is batch.slots and known.lookahead is batch.lookahead:
                 return share
         tokens = len(batch.slots)
         sizes = len(batch.lengths), tokens, tokens, tokens, tokens, tokens + 1
         share = _Share(*map(batch.slots.new_empty, sizes))
         self._ops.call_in_order(partial(self._fill, share, batch))
-        self._shares.append((batch.slots, share))
+        self._shares.append((batch, share))
         return share
 
     def _fill(self, share: _Share, batch: Batch) -> None:
@@ -147,6 +149,8 @@ class SplitContext(Context):
         sequences = torch.searchsorted(batch.query_starts, rows, right=True) - 1
         following = batch.query_starts[sequences + 1] - 1 - rows
         share.ends.copy_(batch.lengths[sequences] - following)
+        if batch.lookahead is not None:
+            share.ends.add_(batch.lookahead)
         share.page_starts.copy_(batch.page_starts[sequences])
         # Kernels hide one key from a token for each that follows it, but fewer are stored here.
         hidden = share.lengths[sequences] - self._own_among(share.ends)

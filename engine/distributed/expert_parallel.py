@@ -29,9 +29,15 @@ _PERIOD = 120  # a token's position modulo this picks the copy, so batching cann
 class ExpertPlacement:
     """The experts of all layers on this rank. Change them between steps, on the compute stream."""
 
-    def __init__(self, config: EngineConfig, ops: Ops, group: ProcessGroup) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        ops: Ops,
+        group: ProcessGroup,
+        make_layer: Callable[..., "ParallelExperts"],
+    ) -> None:
         self.layers: dict[int, ParallelExperts] = {}
-        self._ops, self._group = ops, group
+        self._ops, self._group, self._make_layer = ops, group, make_layer
         self._file = config.expert_placement
         self._listed = read_copies(Path(self._file).expanduser()) if self._file else {}
         self._redundant = (config.eplb.num_redundant_experts or config.tp) if config.eplb else 0
@@ -50,7 +56,7 @@ class ExpertPlacement:
         even = [evenly(self._redundant, rank, len(ranks)).size for rank in reversed(ranks)]
         spares = [max(count, len(listed)) for count, listed in zip(even, copies, strict=True)]
         width = Part.of(experts.moe_intermediate_size)
-        self.layers[layer] = ParallelExperts(self._ops, self._group, width, owned, spares, copies)
+        self.layers[layer] = self._make_layer(self._ops, self._group, width, owned, spares, copies)
         return self.layers[layer]
 
     def check(self, layers_by_rank: list[list[int]]) -> None:
@@ -108,7 +114,7 @@ class ParallelExperts(LocalExperts):
         self._apply_copies(self._copies, [[] for _ in self._owned])
 
     def rebalance(self) -> None:
-        tokens = self._group.all_gather(self._tokens - self._at_rebalance)[0].tolist()
+        tokens = self._total(self._group.all_gather(self._tokens - self._at_rebalance)).tolist()
         self._at_rebalance.copy_(self._tokens)
         self._apply_copies(choose_copies(tokens, self._owned, self._spares), self._copies)
 
@@ -119,6 +125,14 @@ class ParallelExperts(LocalExperts):
     def stats(self) -> ExpertStats:
         holders = self._holders(self._copies)
         return ExpertStats(self._tokens.tolist(), list(map(len, holders)), [int(self._computed)])
+
+    def _total(self, by_rank: Tensor) -> Tensor:
+        """The load of each expert, from the ranks' counts. Here each has counted every token."""
+        return by_rank[0]
+
+    def _first_slots(self) -> dict[int, int]:
+        """For each rank whose slots `local_ids` names, the number of its first."""
+        return {self._group.rank: 0}
 
     def _lookup(self, ids: Tensor, topk_ids: Tensor, positions: Tensor, slots: Tensor) -> None:
         ids.copy_(self._slot_table[topk_ids, positions[:, None] % _PERIOD])
@@ -145,10 +159,10 @@ class ParallelExperts(LocalExperts):
 
     def _write_slot_table(self, copies: Copies) -> None:
         """Update the table from expert to local slot in place, since captured graphs read it."""
-        rank = self._group.rank
         ids, holders = torch.full_like(self._slot_table, -1, device="cpu"), self._holders(copies)
-        for slot, expert in enumerate([*self._owned[rank], *copies[rank]]):
-            ids[expert, holders[expert].index(rank) :: len(holders[expert])] = slot
+        for rank, first in self._first_slots().items():
+            for slot, expert in enumerate([*self._owned[rank], *copies[rank]], first):
+                ids[expert, holders[expert].index(rank) :: len(holders[expert])] = slot
         self._slot_table.copy_(ids)
 
     def _holders(self, copies: Copies) -> list[list[int]]:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from engine.errors import EngineError
 from engine.protocol import messages as m
-from engine.protocol.stats import Stats
+from engine.protocol.stats import Stats, total_stats
 from tiers.pages import MissDiagnosis, Tier
 
 _NEAREST_FIRST = [*get_args(Tier), None]
@@ -65,6 +65,16 @@ def stats(parts: list[Stats], machines: Sequence[str]) -> Stats:
             for layer, own in (part.experts or {}).items():
                 known = whole.experts.setdefault(layer, replace(own, tokens_by_rank=[]))
                 known.tokens_by_rank += own.tokens_by_rank
+    return whole
+
+
+def added_stats(parts: list[Stats], machines: Sequence[str]) -> Stats:
+    """Under data-parallel attention, where each rank has its own requests and whole pages."""
+    whole = total_stats(parts, machines)
+    for layer, total in (whole.experts or {}).items():
+        by_rank = [part.experts[layer] for part in parts if part.experts]
+        total.copies = by_rank[0].copies
+        total.tokens_by_rank = [own.tokens_by_rank[0] for own in by_rank]
     return whole
 
 

@@ -33,6 +33,13 @@ class ForExecutor(m.Message):
     message: m.ToExecutor
 
 
+class RankStep(m.Message):
+    """Under data-parallel attention, a step of all ranks. One without a plan only runs experts."""
+
+    plan: m.StepPlan | None
+    in_halves: bool
+
+
 class ForTiers(m.Message):
     message: m.ToTiers
 
@@ -42,5 +49,5 @@ class RankDone(m.Message):
 
 
 RankReply = m.FromExecutor | m.Fetched | m.Stored | m.HoldForPeer | m.Query | m.PagesMissing
-ToRank = StartRank | StoreEntry | ForExecutor | ForTiers
+ToRank = StartRank | StoreEntry | ForExecutor | RankStep | ForTiers
 FromRank = StoreEntry | RankReady | RankDone | m.Failed | RankReply

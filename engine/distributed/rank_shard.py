@@ -11,7 +11,7 @@ from engine.config import EngineConfig
 from engine.distributed import partition
 from engine.distributed.collectives import ProcessGroup, Rendezvous
 from engine.distributed.context_parallel import SplitContext
-from engine.distributed.expert_parallel import ExpertPlacement
+from engine.distributed.expert_parallel import ExpertPlacement, ParallelExperts
 from engine.distributed.sequence_parallel import SplitRows
 from engine.errors import EngineError
 from engine.models.architecture import Architecture, MoEConfig
@@ -29,17 +29,24 @@ class RankShard(Shard):
     def __init__(self, config: EngineConfig, ops: Ops, rendezvous: Rendezvous) -> None:
         self.rank, self.world_size, self._ops = rendezvous.rank, config.devices_per_replica, ops
         stage, index = divmod(rendezvous.rank, config.tp)
-        self.is_first_stage, self.is_last_stage = stage == 0, stage == config.pp - 1
-        self._pp_position, self._tp_position = (stage, config.pp), (index, config.tp)
-        self.tp_rank, self.tp_size, self._heads = index, config.tp, ""
-
         everyone = range(self.world_size)
-        of_stage = everyone[stage * config.tp :][: config.tp]
+        of_stage, pipeline = (
+            everyone[stage * config.tp :][: config.tp],
+            everyone[index :: config.tp],
+        )
+        if config.enable_dp_attention:  # no other rank has a part of its layers
+            of_stage, index = of_stage[index : index + 1], 0
+        self.is_first_stage, self.is_last_stage = stage == 0, stage == config.pp - 1
+        self._pp_position, self._tp_position = (stage, config.pp), (index, len(of_stage))
+        self.tp_rank, self.tp_size, self._heads = index, len(of_stage), ""
+
         self._world = ProcessGroup(rendezvous, "all", everyone, torch.device("cpu"))
         self._tp = ProcessGroup(rendezvous, "layer", of_stage, ops.device)
-        self._pp = ProcessGroup(rendezvous, "pipe", everyone[index :: config.tp], ops.device)
+        self._pp = ProcessGroup(rendezvous, "pipe", pipeline, ops.device)
         parallel = config.enable_expert_parallel
-        self.placement = ExpertPlacement(config, ops, self._tp) if parallel else None
+        self.placement = (
+            ExpertPlacement(config, ops, self._tp, ParallelExperts) if parallel else None
+        )
 
         if config.cp > 1:
             sharers = of_stage[index - index % config.cp :][: config.cp]
@@ -47,8 +54,10 @@ class RankShard(Shard):
         self.all_rows = TokenRows(self.all_reduce)
         self._split_rows = SplitRows(ops, self._tp) if config.enable_sequence_parallel else None
         self._min_split_rows = max(config.min_overlapped_tokens, config.tp)
+        self._needs_native = config.native_only_settings
 
     def check(self, arch: Architecture) -> None:
+        self._needs_native = []
         self.context.check(arch)
         if self._split_rows and arch.gemma4:
             raise EngineError("enable_sequence_parallel cannot serve Gemma 4")
@@ -142,6 +151,8 @@ class RankShard(Shard):
         return self._world.all_gather_object(value, kind)
 
     def check_experts(self) -> None:
+        if self._needs_native:  # since `check` was not called
+            raise EngineError(f"{self._needs_native[0]} needs a native model")
         if self.placement:
             self.placement.check(self.all_gather(list(self.placement.layers), list[int]))
 

@@ -14,10 +14,10 @@ from engine.protocol import messages as m
 from engine.protocol.chunk import Chunk
 from engine.worker.inputs_embeds import has_inputs_embeds
 
-_INTERNAL_ID = -2  # the request id of commands that do not come from the frontend
+INTERNAL_ID = -2  # the request id of commands that do not come from the frontend
 
 
-class _ReplyCollector:
+class ReplyCollector:
     """Holds replies until every rank has given one under the same key."""
 
     def __init__(self, ranks: range) -> None:
@@ -49,7 +49,7 @@ class Relay:
         self._ranks, self._machines = ranks, machines
         self._scheduler, self._frontend = scheduler, frontend
         self._samplers = range(len(ranks))[-config.tp :]
-        self._replies = _ReplyCollector(range(len(ranks)))
+        self._replies = ReplyCollector(range(len(ranks)))
         self._awaiting_ready: dict[int, list[m.RequestReady]] = {}
         self._missing_pages: dict[int, dict[int, int]] = {}
         self._held_for_peers: Counter[tuple[Hashable, ...]] = Counter()
@@ -102,7 +102,7 @@ class Relay:
             case _:
                 if isinstance(reply, m.Fetched):
                     self._on_pages_missing(reply.request_id, rank, 0)
-                if replies := self._replies.add(_reply_key(reply), rank, reply):
+                if replies := self._replies.add(reply_key(reply), rank, reply):
                     self._merge_and_send(replies)
 
     def _merge_and_send(self, replies: list[Any]) -> None:
@@ -123,14 +123,14 @@ class Relay:
                 self._frontend.send(m.ClearCache(request_id, failed=any(r.failed for r in replies)))
             case m.Command(request_id):
                 command = merging.command(replies)
-                if request_id != _INTERNAL_ID:
+                if request_id != INTERNAL_ID:
                     self._frontend.send(command)
 
     def _send_plan(self, plan: m.StepPlan) -> None:
-        self._send(ForExecutor(replace(plan, chunks=list(map(_strip, plan.chunks)))))
+        self._send(ForExecutor(stripped(plan)))
         self._steps += 1
         if self._interval and self._steps % self._interval == 0:
-            self._send(ForExecutor(m.Command(_INTERNAL_ID, m.Rebalance())))
+            self._send(ForExecutor(m.Command(INTERNAL_ID, m.Rebalance())))
 
     def _on_pages_missing(self, request_id: int, rank: int, pages: int) -> None:
         """The frontend answers once, so it is asked only when every rank has searched its tiers."""
@@ -146,14 +146,18 @@ class Relay:
             self._ranks[rank].send(message)
 
 
-def _reply_key(reply: RankReply) -> Hashable:
+def reply_key(reply: RankReply) -> Hashable:
     if isinstance(reply, m.Stored):
         return tuple(reply.pages)
     return type(reply), getattr(reply, "request_id", None)
 
 
-def _strip(chunk: Chunk) -> Chunk:
+def stripped(plan: m.StepPlan) -> m.StepPlan:
     """Drop large fields that the step does not read, or they would be sent for every chunk."""
+    return replace(plan, chunks=list(map(_strip, plan.chunks)))
+
+
+def _strip(chunk: Chunk) -> Chunk:
     core_request = chunk.core_request
     if core_request.logits_params:
         params = replace(core_request.logits_params, vocabulary=None)

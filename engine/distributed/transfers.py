@@ -33,11 +33,16 @@ class TransferStream:
             return operands  # which are therefore not reused while they travel
 
         self._ops.call_in_order(
-            lambda *xs: started.append(self._run(partial(work, *xs))), *operands
+            lambda *xs: started.append(self.start_now(partial(work, *xs))), *operands
         )
         return wait
 
-    def _run(self, work: Callable[[], object]) -> Wait:
+    def finish_launching(self) -> None:
+        """Run any kernels that have been deferred, so that plain torch may read their results."""
+        self._ops.call_in_order(lambda: None)
+
+    def start_now(self, work: Callable[[], object]) -> Wait:
+        """For a step that is not captured, after `finish_launching`."""
         if self._stream is None:
             return self._thread.submit(work).result
         compute = torch.cuda.current_stream()

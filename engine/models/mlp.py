@@ -91,6 +91,7 @@ class FusedMoE:
         self._gate_up = loader.load(lambda source: self._stack(source, gate_up=True))
         self._down = loader.load(lambda source: self._stack(source, gate_up=False))
         self._local.set_weights(self._gate_up, self._down)
+        self._local.set_function(self._run_experts, whole.total)
         self._shared = self._shared_gate = None
         if experts.shared_size:
             stacks = (self._gate_up, self._down) if self._stacks_shared else (None, None)
@@ -105,9 +106,8 @@ class FusedMoE:
         fused = self._stacks_shared and not (loras and self._shared and self._shared.has_lora)
         routing = self._with_shared if fused else self._routing
         topk_ids, topk_weights = ops.route(self._router_logits(x), routing, self._bias)
-        count = len(self._local.expert_ids) + self._stacks_shared
-        groups = ops.group(self._local.local_ids(topk_ids, batch), count)
-        rows = self._run_experts(self._latent[0](x, loras) if self._latent else x, groups)
+        inputs, stacked = self._latent[0](x, loras) if self._latent else x, self._stacks_shared
+        rows, groups = self._local.run(ops, self._run_experts, inputs, topk_ids, batch, stacked)
         if fused:
             return ops.combine(rows, groups, topk_weights), topk_ids[:, :-1]
         shared = self._shared(x, loras) if self._shared else None

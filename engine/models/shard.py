@@ -8,6 +8,7 @@ from torch import Tensor
 
 from engine.models.architecture import Architecture, MoEConfig
 from engine.models.layout import PageLayout
+from engine.models.model import Model, ModelInputs, Regions
 from engine_kernels.metadata import Batch, TokenGroups
 from engine_kernels.ops import Ops
 from engine_kernels.weights import Matrix
@@ -16,6 +17,10 @@ T = TypeVar("T")
 
 Product = Callable[[Tensor, TokenGroups | None], Tensor]
 """A `Linear`, given its input and the tokens' adapters."""
+
+
+ExpertsFunction = Callable[[Tensor, TokenGroups], Tensor]
+"""Applies a layer's local experts to tokens, and gives a row for each choice of an expert."""
 
 
 class Part(NamedTuple):
@@ -59,6 +64,22 @@ class LocalExperts:
 
     def set_weights(self, *stacks: Matrix) -> None:
         """Called with their loaded weights, stacked in the order of `expert_ids`."""
+
+    def set_function(self, experts: ExpertsFunction, width: int) -> None:
+        """Called with what `run` will be given, and the width of a token's row."""
+
+    def run(
+        self,
+        ops: Ops,
+        experts: ExpertsFunction,
+        x: Tensor,
+        topk_ids: Tensor,
+        batch: Batch,
+        shared: int = 0,
+    ) -> tuple[Tensor, TokenGroups]:
+        """The operands of `Ops.combine`. The stacks end in so many `shared` experts."""
+        groups = ops.group(self.local_ids(topk_ids, batch), len(self.expert_ids) + shared)
+        return experts(x, groups), groups
 
     def local_ids(self, topk_ids: Tensor, batch: Batch) -> Tensor:
         """Map expert ids to indices in the stacks, or to -1 where another rank computes them."""
@@ -170,6 +191,10 @@ class Shard:
         return LocalExperts(range(experts.count), self.intermediate(experts.moe_intermediate_size))
 
     # Within a step
+
+    def forward(self, model: Model, inputs: ModelInputs, regions: Regions) -> Tensor:
+        """The whole step, which a rank may run as microbatches."""
+        return model.forward(inputs, regions)
 
     def embed(self, ops: Ops, table: Matrix, vocab: Part, tokens: Tensor) -> Tensor:
         return ops.embed(table, tokens)

@@ -1,5 +1,9 @@
 """What `GET /stats` gives."""
 
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
 import msgspec
 
 from engine.protocol.latency import Latencies
@@ -53,3 +57,35 @@ class ReplicaStats(msgspec.Struct):
     core_restarts: int
     stats: Stats | None
     """The replica's own stats, or None if it did not answer."""
+
+
+def total_stats(parts: list[Stats], machines: Sequence[str]) -> Stats:
+    """The sum over schedulers that have pages of their own, each on one of `machines`."""
+    whole: Stats = add_up(parts)
+    whole.page_tokens, whole.page_bytes = parts[0].page_tokens, parts[0].page_bytes
+    if whole.disk:
+        # Those of one machine share a folder. The one that wrote last knows its size.
+        disks = [(name, part.disk) for name, part in zip(machines, parts, strict=True) if part.disk]
+        folders = add_up(list(dict(sorted(disks, key=lambda pair: pair[1].used_bytes)).values()))
+        shared = ("capacity_bytes", "used_bytes", "cached_pages", "written_bytes_per_day")
+        whole.disk = dataclasses.replace(whole.disk, **{n: getattr(folders, n) for n in shared})
+    return whole
+
+
+def add_up(values: list[Any]) -> Any:
+    """Add numbers at any depth of nesting. For a string, keep the first."""
+    match values := [value for value in values if value is not None]:
+        case [bool(), *_]:
+            return any(values)
+        case [int() | float(), *_]:
+            return sum(values)
+        case [dict(), *_]:
+            keys = dict.fromkeys(key for value in values for key in value)
+            return {key: add_up([value.get(key) for value in values]) for key in keys}
+        case [list(), *_]:
+            return [add_up(list(column)) for column in zip(*values, strict=False)]
+        case [msgspec.Struct() as first, *_]:
+            return type(first)(**add_up(list(map(msgspec.structs.asdict, values))))
+        case [first, *_] if dataclasses.is_dataclass(first):
+            return values[0].__class__(**add_up(list(map(vars, values))))
+    return values[0] if values else None

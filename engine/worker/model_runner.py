@@ -183,7 +183,7 @@ class ModelRunner:
         self.device.ops.prepare_inputs(self.requests.table, rows, page_size)
         inputs = self._batch.model_inputs(shape, num_scored, embeds, lookahead)
         with while_arriving(self._regions, self.cache_layout, arrivals, self.device.ops) as regions:
-            states = self.model.forward(inputs, regions)
+            states = self.loader.shard.forward(self.model, inputs, regions)
         if self.model.computes_logits:
             self.sampler.take_states(states[: shape.rows])
         return states

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import logging
 import socket
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 from engine.core.worker_actors import Worker, load_model, open_worker
 from engine.distributed import messages as rm
 from engine.distributed.collectives import RankSyncError, RelayedStore, Rendezvous
+from engine.distributed.data_parallel import DataParallelExecutor, DataParallelShard
 from engine.distributed.devices import with_rank_device
 from engine.distributed.rank_control import RankControl
 from engine.distributed.rank_shard import RankShard
@@ -22,6 +24,7 @@ from engine.models.config import read_config
 from engine.protocol import messages as m
 from engine.protocol.stats import Stats
 from engine.worker.devices.selection import open_device
+from engine.worker.executor import Executor
 from engine.worker.startup import LoadedWorker, load
 from tiers.pages import PageRef
 
@@ -42,6 +45,8 @@ class Rank:
         match message:
             case rm.ForExecutor(inner):
                 self.worker.executor.send(inner)
+            case rm.RankStep():
+                self.worker.executor.send(message)  # type: ignore[arg-type]
             case rm.ForTiers(move) if isinstance(move, m.PageTransfer):
                 pages = list(map(self._translate_page, move.pages))
                 if isinstance(move, m.Fetch):
@@ -71,7 +76,10 @@ class Rank:
         self._key_mask = int.from_bytes(hashlib.sha256(b"shard %d" % message.rank).digest())
         loaded = await load_model(start, partial(self._load, start, message))
         replies = Handler(self._reply)
-        self.worker = await open_worker(start, loaded, replies, replies, self._shard)
+        executor: Callable[..., Executor] = Executor
+        if isinstance(self._shard, DataParallelShard):  # whose pages are whole, and suit any rank
+            executor, self._key_mask = partial(DataParallelExecutor, self._shard), 0
+        self.worker = await open_worker(start, loaded, replies, replies, self._shard, executor)
         control, tiers = loaded.control, self.worker.tiers
         state = socket.gethostname(), control.root, control.weights, control.worker_state()
         self._core.send(rm.RankReady(*state, tiers.page_bytes, tiers.capacities))
@@ -82,7 +90,8 @@ class Rank:
         config, folder = start.config, Path(start.folder)
         device = open_device(config, read_config(folder, config.hf_overrides))
         rendezvous = Rendezvous(self._store, message.rank, message.address)
-        self._shard = RankShard(config, device.ops, rendezvous)
+        kind = DataParallelShard if config.enable_dp_attention else RankShard
+        self._shard = kind(config, device.ops, rendezvous)
         return load(config, folder, device, self._shard, partial(RankControl, self._shard))
 
     def _reply(self, message: object) -> None:
