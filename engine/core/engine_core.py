@@ -15,6 +15,7 @@ from engine.models.encoders import is_encoder
 from engine.models.whisper import is_whisper
 from engine.protocol import messages as m
 from engine.scheduler.actor import run_scheduler
+from engine.scheduler.block_diffusion import BlockScheduler
 from engine.scheduler.prefix_cache import PrefixCache
 from engine.scheduler.scheduler import Scheduler
 from engine.worker.devices.device import Device
@@ -49,7 +50,9 @@ async def _serve(
     sizes = limits.page_size, tiers.page_bytes, tiers.capacities
     cache = PrefixCache(root, *sizes, tier_actor, group=loaded.model_info.cache_group)
     budget = limits.max_sequences, limits.max_tokens, config.max_loras
-    scheduler = Scheduler(cache, *budget, config.pipeline_depth, loaded.model_info.short_rope)
+    diffusion = loaded.model_info.diffusion
+    kind = partial(BlockScheduler, diffusion) if diffusion else Scheduler
+    scheduler = kind(cache, *budget, config.pipeline_depth, loaded.model_info.short_rope)
     frontend.send(_ready(worker))
     weights = loaded.control.weights
     async with asyncio.TaskGroup() as actors:
