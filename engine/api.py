@@ -10,7 +10,7 @@ import msgspec
 from engine.config import make_config
 from engine.errors import InvalidRequest, Unavailable
 from engine.frontend.audio.files import Audio
-from engine.frontend.frontend import Frontend
+from engine.frontend.primary import PrimaryFrontend
 from engine.frontend.prompts import Prompt
 from engine.frontend.startup import open_frontend
 from engine.frontend.weight_sync import WeightSource
@@ -29,7 +29,7 @@ class Engine:
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         self._config = make_config(model=model, **settings)
         self._stack = contextlib.AsyncExitStack()
-        self._started: Frontend | None = None
+        self._started: PrimaryFrontend | None = None
 
     async def __aenter__(self) -> Self:
         self._started = await self._stack.enter_async_context(open_frontend(self._config))
@@ -137,7 +137,7 @@ class Engine:
         return msgspec.to_builtins(await self._frontend.stats())
 
     @property
-    def _frontend(self) -> Frontend:
+    def _frontend(self) -> PrimaryFrontend:
         if self._started is None:
             raise Unavailable("the engine is not running: use it in an `async with` block")
         return self._started

@@ -1,12 +1,13 @@
 """The HTTP application."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 
 from aiohttp import web
 
 from engine.errors import Unavailable
 from engine.frontend.frontend import Frontend
+from engine.frontend.primary import PrimaryFrontend
 from server.admin.cache import CacheRoutes
 from server.admin.replicas import ReplicaRoutes
 from server.admin.weights import WeightRoutes
@@ -36,10 +37,23 @@ MAX_BODY = 32 << 20
 
 
 def create_app(
-    frontend: Frontend, config: ServerConfig, model: str, extras: Mapping[str, Frontend] = {}
+    frontend: PrimaryFrontend,
+    config: ServerConfig,
+    model: str,
+    extras: Mapping[str, PrimaryFrontend] = {},
 ) -> web.Application:
     """`extras` are the other models, by name. Only the main one's weights can be changed."""
-    frontends = [frontend, *extras.values()]
+    return _guarded(create_private_app(frontend, config, model, extras), config)
+
+
+def create_private_app(
+    frontend: PrimaryFrontend,
+    config: ServerConfig,
+    model: str,
+    extras: Mapping[str, PrimaryFrontend],
+) -> web.Application:
+    """Every route, and no guard: for requests that an HTTP worker has checked."""
+    app, frontends = _model_app(frontend, config, model, extras), [frontend, *extras.values()]
 
     async def health(request: web.Request) -> web.Response:
         for one in frontends:
@@ -51,6 +65,35 @@ def create_app(
                 raise Unavailable(whose + (one.weight_sync.refusal or usual))
         return json_response({"status": "ok"})
 
+    name = frontend.model_names[0]
+    app.add_routes([web.get("/health", health), *routes_by_model(frontends, _stats_routes)])
+    app.add_routes(WeightRoutes(frontend, name).routes())
+    app.add_routes(CacheRoutes(frontend, name, *extras.values()).routes())
+    app.add_routes(ReplicaRoutes(frontend).routes())
+    app.add_routes([*MetricsRoutes(*frontends).routes(), web.get("/openapi.json", openapi)])
+    return app
+
+
+def create_worker_app(
+    frontend: Frontend,
+    config: ServerConfig,
+    model: str,
+    extras: Mapping[str, Frontend],
+    forwarded: Sequence[web.RouteDef],
+) -> web.Application:
+    return _guarded(_model_app(frontend, config, model, extras, forwarded), config)
+
+
+def _model_app(
+    frontend: Frontend,
+    config: ServerConfig,
+    model: str,
+    extras: Mapping[str, Frontend],
+    overrides: Sequence[web.RouteDef] = (),
+) -> web.Application:
+    """The routes that any frontend can serve."""
+    frontends = [frontend, *extras.values()]
+
     async def own_version(request: web.Request) -> web.Response:
         return json_response({"version": version("kvtier")})
 
@@ -59,33 +102,36 @@ def create_app(
         return json_response({"object": "list", "data": cards})
 
     app = web.Application(middlewares=[errors_as_json, anthropic_errors], client_max_size=MAX_BODY)
-    app.middlewares.append(serve_dashboard())
-    guard_origins(app, config)
-    app.middlewares.append(require_keys(config))
     send_notices(app)
-    app.on_response_prepare.append(add_request_id)
     app[STORE] = open_store(frontend.config, config.response_store_bytes)
-    name, *aliases = config.served_model_name or [model]
-    set_served_names(frontend, [name, *aliases])
-    for other_name, other in extras.items():
-        set_served_names(other, [other_name])
+    set_served_names(frontend, config.served_model_name or [model])
+    for name, other in extras.items():
+        set_served_names(other, [name])
     listed = [OpenAIRoutes(one, one.model_names[0]) for one in frontends]
-    app.add_routes([web.get("/health", health), web.get("/v1/models", models)])
+    app.add_routes([*overrides, web.get("/v1/models", models)])
     app.add_routes(routes_by_model(frontends, _model_routes))
-    app.add_routes(WeightRoutes(frontend, name).routes())
-    app.add_routes(CacheRoutes(frontend, name, *extras.values()).routes())
-    app.add_routes(ReplicaRoutes(frontend).routes())
-    app.add_routes(MetricsRoutes(*frontends).routes())
-    app.add_routes([web.get("/openapi.json", openapi), web.get("/version", own_version)])
+    app.add_routes([web.get("/version", own_version)])
     return app
 
 
-def _model_routes(frontend: Frontend, name: str) -> list[web.RouteDef]:
+def _guarded(app: web.Application, config: ServerConfig) -> web.Application:
+    app.middlewares.append(serve_dashboard())
+    guard_origins(app, config)
+    app.middlewares.append(require_keys(config))
+    app.on_response_prepare.append(add_request_id)
+    return app
+
+
+def _stats_routes(frontend: PrimaryFrontend, name: str) -> list[web.RouteDef]:
     async def stats(request: web.Request) -> web.Response:
         adapter_for(frontend, request.query.get("model"), name)
         return json_response(await frontend.stats())
 
-    routes = [web.get("/stats", stats)]
+    return [web.get("/stats", stats)]
+
+
+def _model_routes(frontend: Frontend, name: str) -> list[web.RouteDef]:
+    routes = []
     for protocol in (
         OpenAIRoutes,
         ResponsesRoutes,

@@ -53,6 +53,9 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     log_requests: Annotated[
         bool, about("server", "log each request's route, status and time, and none of its text")
     ] = False
+    api_server_count: Annotated[
+        int, about("server", "HTTP worker processes that share the port"), Meta(ge=1, le=64)
+    ] = 1
     response_store: Annotated[
         Size,
         about("server", "room for responses kept for previous_response_id; 0 keeps none", "SIZE"),

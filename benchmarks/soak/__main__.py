@@ -12,12 +12,13 @@ from benchmarks.soak import large, mixed, streams
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--seconds", type=float, default=600, help="of mixed traffic")
-    parser.add_argument("--only", choices=["mixed", "streams", "large"])
+    parser.add_argument("--only", choices=["mixed", "streams", "workers", "large"])
     parser.add_argument("--json", action="store_true", help="print each row as JSON")
     arguments = parser.parse_args()
     parts = {
         "mixed": lambda scratch: mixed.run(scratch, arguments.seconds),
         "streams": streams.run,
+        "workers": streams.run_workers,
         "large": large.run,
     }
     failed = False

@@ -11,6 +11,7 @@ import resource
 import statistics
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -20,7 +21,7 @@ import uvloop
 
 from benchmarks.soak.findings import Finding
 from benchmarks.soak.model import words, write_model
-from benchmarks.soak.processes import core_of, cpu_seconds, frontend_of
+from benchmarks.soak.processes import core_of, cpu_seconds
 from tests.support.server import Server
 
 _PATIENCE_SECONDS = 180
@@ -42,19 +43,7 @@ def run(
     scratch: Path, few: int = 100, many: int = 1000, tokens: int = 1000, rounds: int = 3
 ) -> Iterator[Finding]:
     """Replies are long, so that the first stream is still flowing when the last one starts."""
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the server inherits it
-    with Server(
-        write_model(scratch / "model", layers=1, heads=1, head_size=16),
-        {"OMP_NUM_THREADS": "1"},
-        load_format="dummy",
-        device="cpu",
-        max_num_seqs=many,
-        max_num_batched_tokens=4 * many,
-        device_cache_tokens=many * (tokens + 64),
-        host_cache=0,
-        disk_cache=0,
-    ) as server:
+    with _serve(scratch, many, tokens) as server:
         _measure(server, many, 16)  # warm-up
         # The sizes take turns, because the machine's speed drifts.
         pairs = [[_measure(server, size, tokens) for size in (few, many)] for _ in range(rounds)]
@@ -63,6 +52,39 @@ def run(
             yield from _describe(size, median, 10_000 if size == many else None)
         ratio = statistics.median(high.microseconds / low.microseconds for low, high in pairs)
         yield Finding(f"CPU per token, {many} streams against {few}", ratio, at_most=1.5)
+
+
+def run_workers(
+    scratch: Path, size: int = 100, tokens: int = 1000, rounds: int = 5
+) -> Iterator[Finding]:
+    """Servers with more and more HTTP workers take turns."""
+    counts = 1, 2, 4
+    with ExitStack() as stack:
+        servers = [stack.enter_context(_serve(scratch, size, tokens, count)) for count in counts]
+        turns = [[_measure(one, size, tokens) for one in servers] for _ in range(1 + rounds)][1:]
+    for count, results in zip(counts, zip(*turns, strict=True), strict=True):
+        median = Measurement(*map(statistics.median, zip(*results, strict=True)))
+        yield Finding(f"{count} workers: tokens/s", median.tokens_per_second)
+        yield Finding(f"{count} workers: CPU per token, µs", median.microseconds, at_most=25)
+        yield Finding(f"{count} workers: of that in the core, µs", median.core_microseconds)
+        yield Finding(f"{count} workers: tokens per event", median.tokens_per_event)
+
+
+def _serve(scratch: Path, size: int, tokens: int, workers: int = 1) -> Server:
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the server inherits it
+    return Server(
+        write_model(scratch / f"model-{workers}", layers=1, heads=1, head_size=16),
+        {"OMP_NUM_THREADS": "1"},
+        load_format="dummy",
+        device="cpu",
+        max_num_seqs=size,
+        max_num_batched_tokens=4 * size,
+        device_cache_tokens=size * (tokens + 64),
+        host_cache=0,
+        disk_cache=0,
+        api_server_count=workers,
+    )
 
 
 def _describe(size: int, result: Measurement, target: float | None) -> Iterator[Finding]:
@@ -75,18 +97,18 @@ def _describe(size: int, result: Measurement, target: float | None) -> Iterator[
 
 def _measure(server: Server, size: int, tokens: int) -> Measurement:
     """From the first connection to the last byte, so that opening the streams is paid for too."""
-    processes = frontend_of(server), core_of(server)
+    processes = [core_of(server), *(one for one in server.processes if one != core_of(server))]
     before, started = [cpu_seconds(process) for process in processes], time.perf_counter()
     streams = uvloop.run(_stream_all(server.url, size, tokens))
     seconds, total = time.perf_counter() - started, size * tokens
-    frontend, core = (
+    core, *fronts = (
         1e6 * (cpu_seconds(process) - spent) / total
         for process, spent in zip(processes, before, strict=True)
     )
     events = sum(stream.count_events(tokens) for stream in streams)
     changes = sorted(change for s in streams for change in ((s.began, 1), (s.ended, -1)))
     most_open = max(accumulate(step for _, step in changes))
-    return Measurement(total / seconds, frontend, core, total / events, most_open)
+    return Measurement(total / seconds, sum(fronts), core, total / events, most_open)
 
 
 class _Stream(asyncio.Protocol):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from engine.errors import EngineError, InvalidRequest, UnknownModel
@@ -20,12 +21,11 @@ class AdapterLease:
     adapter: Adapter
 
 
-class AdapterRegistry:
-    def __init__(self, commands: CommandQueue) -> None:
-        self._commands = commands
+class Adapters:
+    """What a request needs to know of them."""
+
+    def __init__(self) -> None:
         self._leases: dict[str, AdapterLease] = {}
-        self._numbers = itertools.count()
-        self._closed = False
 
     @property
     def names(self) -> list[str]:
@@ -35,6 +35,15 @@ class AdapterRegistry:
         if name not in self._leases:
             raise UnknownModel(f"no adapter named {name!r} is loaded", param, "model_not_found")
         return self._leases[name]
+
+
+class AdapterRegistry(Adapters):
+    def __init__(self, commands: CommandQueue) -> None:
+        super().__init__()
+        self.on_change: list[Callable[[], None]] = []
+        self._commands = commands
+        self._numbers = itertools.count()
+        self._closed = False
 
     async def load_all(self, modules: list[str]) -> None:
         for module in modules:
@@ -57,6 +66,7 @@ class AdapterRegistry:
     def unload(self, name: str) -> None:
         self.lease(name, "lora_name")
         del self._leases[name]
+        self._changed()
 
     def close(self) -> None:
         self._closed = True
@@ -69,6 +79,11 @@ class AdapterRegistry:
         self._leases[name] = lease = AdapterLease(self._commands.worker_state.adapters[number])
         loop = asyncio.get_running_loop()
         weakref.finalize(lease, self._on_lease_dropped, loop, number).atexit = False
+        self._changed()
+
+    def _changed(self) -> None:
+        for listener in self.on_change:
+            listener()
 
     def _on_lease_dropped(self, loop: asyncio.AbstractEventLoop, number: int) -> None:
         """Called on whichever thread dropped the last reference."""

@@ -27,6 +27,10 @@ class Detokenizer:
         """The text that this token completes."""
         if token in self._hidden:
             return ""
+        alone = self._tokenizer.text_alone
+        if alone and not self._held and _UNFINISHED not in (text := alone(token)):
+            self._context = []
+            return text
         self._held.append(token)
         text = self._text_of(self._held)
         if not text.endswith(_UNFINISHED):

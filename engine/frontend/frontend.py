@@ -1,82 +1,68 @@
-"""The engine as the HTTP server and the Python API see it: submit requests, and read replies."""
+"""The engine as a protocol's routes see it: submit requests, and read replies."""
 
 import contextlib
-import copy
 import itertools
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from typing import Any, cast
 
 from msgspec.structs import replace
 
 from engine.config import EngineConfig
-from engine.core.client import CoreClient
 from engine.errors import EngineError, InvalidRequest, Unavailable
-from engine.frontend.adapter_registry import AdapterRegistry
+from engine.frontend.adapter_registry import Adapters
 from engine.frontend.audio.transcriber import Transcriber
-from engine.frontend.commands import CommandQueue
 from engine.frontend.limits import check_prompt_logprobs
 from engine.frontend.output_processor import OutputProcessor
 from engine.frontend.pooling_processor import Pairs, check_ranking
 from engine.frontend.preprocessor import Preprocessor, TextAssets
 from engine.frontend.processed_request import ProcessedRequest
 from engine.frontend.prompts import Prompt
-from engine.frontend.tokenizer_actor import PendingQuery, RequestState, TokenizerActor
+from engine.frontend.reply import LocalReply
+from engine.frontend.tokenizer_actor import PendingQuery, RequestState
 from engine.frontend.tracing import Tracer
-from engine.frontend.weight_sync import WeightSync
-from engine.ipc.mailbox import Mailbox
+from engine.ipc.mailbox import Address, Mailbox
 from engine.protocol import messages as m
 from engine.protocol.model_info import Task
-from engine.protocol.params import SamplingParams, checked_params
+from engine.protocol.params import SamplingParams
 from engine.protocol.results import Delta, Pooled, Ranked, best_first, join_choices, unit_length
-from engine.protocol.stats import Stats
-from tiers.keys import tenant_digest
 
 
-class Frontend:
-    """A request goes through `preprocessor`, and then to `stream` or `generate`."""
+class Frontend(ABC):
+    """A request goes through `preprocessor`, and then to `stream` or `generate`.
+
+    An engine has one `PrimaryFrontend`, and a `WorkerFrontend` in each further HTTP process.
+    """
 
     def __init__(
         self,
         config: EngineConfig,
         assets: TextAssets,
         core: m.Ready,
-        core_client: CoreClient,
-        inbox: Mailbox,
-        actor: TokenizerActor,
-        worker_state: m.WorkerState,
+        actor_inbox: Address[Any],
+        adapters: Adapters,
         tracer: Tracer | None,
     ) -> None:
         self.config = config
         self.core = core
-        self.core_client = core_client
         self.tokenizer = assets.tokenizer
         self.model_names: list[str] = []
         """What requests may call the base model."""
-        self.latencies = actor.latencies
-        self._inbox = inbox
-        self._closed = False
-        self._request_ids = itertools.count()
-        self._actor = actor
-        self._tracer = tracer
-        self._commands = CommandQueue(self._query, worker_state)
-        self.adapters = AdapterRegistry(self._commands)
-        self.weight_sync = WeightSync(self._commands, inbox, core.weights)
-        self.preprocessor = Preprocessor(assets, core, config, self.adapters)
+        self.actor_inbox = actor_inbox
+        self.request_ids = itertools.count()
+        self.adapters = adapters
+        self.preprocessor = Preprocessor(assets, core, config, adapters)
         self.transcriber = Transcriber(core, self.tokenizer, self.generate, config.seed)
+        self._closed = False
+        self._tracer = tracer
 
     @property
-    def healthy(self) -> bool:
-        return self.core_client.healthy and not (
-            self.weight_sync.refusal or self._actor.lost_weights
-        )
+    @abstractmethod
+    def healthy(self) -> bool: ...
 
     @property
-    def max_requests(self) -> int:
-        return self._actor.max_requests()
-
-    @property
-    def core_restarts(self) -> int:
-        return self.core_client.restarts
+    @abstractmethod
+    def max_requests(self) -> int: ...
 
     async def stream(self, *requests: ProcessedRequest) -> AsyncGenerator[Delta, None]:
         """Yield the choices of all requests, indexed as one list. Closing this aborts them.
@@ -88,20 +74,12 @@ class Frontend:
             raise InvalidRequest(f"this server has room for {room} choices at once", "n")
         check_prompt_logprobs(requests)
         answers: Mailbox[Delta | EngineError] = Mailbox()
-        calls = [
-            RequestState(
-                request.submit(next(self._request_ids), choice),
-                answers,
-                OutputProcessor(self.tokenizer, request, index, request.messages),
-                self._tracer.start(len(request.prompt)) if self._tracer else None,
-            )
-            for index, (request, choice) in enumerate(choices)
-        ]
+        calls = [self._call(*pair, index, answers) for index, pair in enumerate(choices)]
         with self._calling(calls):
             unfinished = len(calls)
             while unfinished:
                 batch = await answers.receive()
-                for delta in join_choices(item for item in batch if isinstance(item, Delta)):
+                for delta in join_choices([item for item in batch if isinstance(item, Delta)]):
                     unfinished -= delta.finish_reason is not None
                     yield delta
                 for item in batch:
@@ -141,51 +119,30 @@ class Frontend:
         results = cast(list[Pooled], await self.generate(*requests))
         return best_first((self.preprocessor.reranker.relevance(r.pooled) for r in results), top_n)
 
-    async def stats(self) -> Stats:
-        """All counts but the latencies start again from zero when the core is restarted."""
-        stats = (await self._query(m.GetStats)).stats
-        stats.core_restarts, stats.latencies = self.core_restarts, copy.deepcopy(self.latencies)
-        return stats
-
-    async def profile(self, start: bool) -> str | None:
-        """Start the profiler, or stop it and return the path of its trace."""
-        answer = await self._query(m.Profile, start)
-        if answer.error:
-            raise InvalidRequest(answer.error)
-        return answer.trace_file
-
-    async def clear_cache(self, cache_salt: str | None = None) -> None:
-        """With a salt, only its pages go."""
-        checked_params(SamplingParams(cache_salt=cache_salt))
-        tenant = None if cache_salt is None else tenant_digest(cache_salt)
+    def clear_token_cache(self) -> None:
         if template := self.preprocessor.inputs.template:
             template.token_cache.clear()
-        if (await self._query(m.ClearCache, tenant)).failed:
-            raise EngineError("memory was cleared, but a tier below it could not be: see the log")
 
     async def close(self) -> None:
         self._closed = True
-        self.adapters.close()
-        await self._commands.close()
-        self.weight_sync.close()
         await self.preprocessor.close()
 
-    async def _query(self, kind: Callable[..., m.Query | m.Pause], *fields: object) -> Any:
-        answers: Mailbox[Any] = Mailbox()
-        with self._calling([PendingQuery(kind(next(self._request_ids), *fields), answers)]):
-            (answer,) = await answers.receive()
-        if isinstance(answer, EngineError):
-            raise answer
-        return answer
+    def _call(
+        self, request: ProcessedRequest, choice: int, index: int, caller: Address[Any]
+    ) -> RequestState:
+        submit = request.submit(next(self.request_ids), choice)
+        processor = OutputProcessor(self.tokenizer, request, index, request.messages)
+        trace = self._tracer.start(len(request.prompt)) if self._tracer else None
+        return RequestState(submit, LocalReply(submit, processor, caller, self.actor_inbox, trace))
 
     @contextlib.contextmanager
     def _calling(self, calls: Sequence[RequestState | PendingQuery]) -> Iterator[None]:
         if self._closed:
             raise Unavailable("the engine has stopped")
         for call in calls:
-            self._inbox.send(call)
+            self.actor_inbox.send(call)
         try:
             yield
         finally:
             for call in calls:
-                self._inbox.send(m.Abort(call.message.request_id))
+                self.actor_inbox.send(m.Abort(call.message.request_id))

@@ -14,7 +14,7 @@ import msgspec
 
 from engine.config import EngineConfig
 from engine.errors import InvalidRequest
-from engine.frontend.adapter_registry import AdapterLease, AdapterRegistry
+from engine.frontend.adapter_registry import AdapterLease, Adapters
 from engine.frontend.chat.template import ChatTemplate
 from engine.frontend.chat.template_source import template_sources
 from engine.frontend.generation_config import GenerationDefaults, read_defaults
@@ -77,7 +77,7 @@ def load_text_assets(config: EngineConfig, folder: Path) -> TextAssets:
 
 class Preprocessor:
     def __init__(
-        self, assets: TextAssets, core: Ready, config: EngineConfig, adapters: AdapterRegistry
+        self, assets: TextAssets, core: Ready, config: EngineConfig, adapters: Adapters
     ) -> None:
         tokenizer, template, defaults, self.multimodal, self.reranker = assets
         self.inputs = InputProcessor(tokenizer, template, defaults, core, config.page_size)

@@ -19,6 +19,8 @@ class StopFilter:
 
     def push(self, text: str) -> str:
         """The text that is now known to come before any stop."""
+        if not self._stops:
+            return text
         text = self._held + text
         found = [(at + len(form), at) for form in self._forms if (at := text.find(form)) >= 0]
         if found:

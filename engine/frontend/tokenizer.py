@@ -4,8 +4,8 @@ import itertools
 import re
 import threading
 from bisect import bisect_left
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -45,6 +45,9 @@ def _load(folder: Path, trust_remote_code: bool) -> Any:
 class Tokenizer:
     """A model's tokenizer. Safe to use from several threads."""
 
+    text_alone: Callable[[int], str] | None = None
+    """A token's text, if the decoder is one for which tokens before it make no difference."""
+
     def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
         if not has_tokenizer(folder):
             raise EngineError(f"{folder} has no tokenizer: name one with the tokenizer setting")
@@ -65,6 +68,8 @@ class Tokenizer:
         self.size = max(self._backend.get_vocab().values()) + 1
         self._packed_texts = Vocabulary.pack(list(map(self.token_bytes, range(self.size))))
         self._bos = self.hf_tokenizer.bos_token_id
+        if type(self._backend.decoder).__name__ == "ByteLevel":
+            self.text_alone = cache(lambda token: self.decode([token]))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         encoding, skip = self._encode(text, add_special_tokens, offsets=False)

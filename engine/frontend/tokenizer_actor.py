@@ -1,6 +1,5 @@
 """The actor between callers and the core: admission, detokenizing, and replay after a crash."""
 
-import logging
 import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,15 +9,11 @@ from msgspec.structs import replace
 from engine.config import EngineConfig
 from engine.core.client import CoreClient
 from engine.errors import EngineError, Overloaded, Unavailable
-from engine.frontend.output_processor import OutputProcessor
-from engine.frontend.tracing import RequestTrace
+from engine.frontend.reply import Reply, with_outputs_joined
 from engine.ipc.mailbox import Address, Mailbox
 from engine.protocol import messages as m
 from engine.protocol.core_output import Output
 from engine.protocol.latency import Latencies
-from engine.protocol.results import Delta
-
-log = logging.getLogger("kvtier")
 
 _MAX_CRASHES = 2  # a request that was running in this many crashes may be their cause
 _RESTARTING = "the engine's core is restarting"
@@ -29,9 +24,7 @@ class RequestState:
     """A caller's request, with all that another core needs to continue it."""
 
     message: m.Submit
-    caller: Address[Delta | EngineError]
-    output_processor: OutputProcessor
-    trace: RequestTrace | None = None
+    reply: Reply
     output: list[int] = field(default_factory=list)
     started: bool = False
     """It is bound to a version of the weights, and belongs in the core."""
@@ -44,9 +37,8 @@ class PendingQuery(NamedTuple):
     caller: Address[m.Query | m.Pause | EngineError]
 
 
-ToTokenizer = (
-    RequestState | PendingQuery | m.Abort | m.Resume | m.ToFrontend | m.Interrupted | m.Closed
-)
+FromCallers = RequestState | PendingQuery | m.Abort | m.ReplyEnded | m.Resume
+ToTokenizer = FromCallers | m.ToFrontend | m.Interrupted | m.Closed
 
 
 class TokenizerActor:
@@ -70,7 +62,7 @@ class TokenizerActor:
 
     async def run(self, inbox: Mailbox[ToTokenizer]) -> None:
         while True:
-            for message in await inbox.receive():
+            for message in with_outputs_joined(await inbox.receive()):
                 self._handle(message)
             while self._pauses and not any(r.started for r in self._requests.values()):
                 pause, caller = self._pauses.pop()
@@ -86,6 +78,8 @@ class TokenizerActor:
                 self._admit(message)
             case m.Abort(request_id):
                 self._abort(request_id)
+            case m.ReplyEnded():
+                self._core.send(message)
             case PendingQuery(m.Pause()):
                 self._serving = None
                 self._pauses.append(message)
@@ -116,11 +110,11 @@ class TokenizerActor:
     def _admit(self, request: RequestState) -> None:
         tokens = self._queued_tokens + len(request.message.prompt)
         if self._failure:
-            request.caller.send(Unavailable(self._failure))
+            request.reply.end(Unavailable(self._failure))
         elif len(self._requests) >= self.max_requests():
-            request.caller.send(Overloaded("too many requests are queued: try again shortly"))
+            request.reply.end(Overloaded("too many requests are queued: try again shortly"))
         elif self._queued_tokens and tokens > self._config.max_queued_tokens:
-            request.caller.send(Overloaded("too many tokens are queued: try again shortly"))
+            request.reply.end(Overloaded("too many tokens are queued: try again shortly"))
         else:
             self._requests[request.message.request_id], self._queued_tokens = request, tokens
             self._start(request)
@@ -133,40 +127,29 @@ class TokenizerActor:
             return
         request.started = True
         request.message.core_request.weights = serving.weights
-        request.output_processor.version = serving.version
+        request.reply.start(serving.version)
         if not self._restarting:
             self._core.send(request.message)
 
     def _deliver(self, output: Output, now: float) -> None:
-        request = self._requests.get(output.request_id)
+        request = self._requests.get(request_id := output.request_id)
         if request is None:  # it ended here while the core was a step ahead
             return
         if output.error:
-            kind = Unavailable if output.unavailable else EngineError
-            self._fail(output.request_id, kind(output.error))
+            self._fail(
+                request_id, (Unavailable if output.unavailable else EngineError)(output.error)
+            )
             return
         if not request.output:
             self._queued_tokens -= len(request.message.prompt)
-        histogram = self.latencies.inter_token if request.output else self.latencies.first_token
-        histogram.observe(now - request.last_output_time)
+        self.latencies.observe(
+            now - request.last_output_time, len(output.tokens), not request.output
+        )
         request.last_output_time = now
-        if request.trace:
-            request.trace.on_output(output)
         request.output += [token.token_id for token in output.tokens]
-        try:
-            delta = request.output_processor.advance(output)
-        except Exception:  # this task serves every request, and must outlive any one of them
-            log.exception("A reply could not be decoded")
-            request.caller.send(EngineError("the reply could not be decoded"))
-            self._abort(output.request_id)
-            return
-        if delta.finish_reason and request.message.core_request.offers_tools:
-            self._core.send(m.ReplyEnded(output.request_id, delta.finish_reason == "tool_calls"))
-        request.caller.send(delta)
+        request.reply.deliver(output)
         if output.finish_reason:
-            self._remove(output.request_id)
-        elif delta.finish_reason:
-            self._abort(output.request_id)
+            self._remove(request_id)
 
     def _on_restart(self, message: m.Closed | m.Ready) -> None:
         self._restarting = isinstance(message, m.Closed)
@@ -193,12 +176,11 @@ class TokenizerActor:
             self._core.send(m.Abort(request_id))
 
     def _fail(self, request_id: int, error: EngineError) -> None:
-        self._remove(request_id, failed=True).caller.send(error)
+        self._remove(request_id, error)
 
-    def _remove(self, request_id: int, failed: bool = False) -> RequestState:
+    def _remove(self, request_id: int, error: EngineError | None = None) -> RequestState:
         request = self._requests.pop(request_id)
-        if request.trace:
-            request.trace.end(failed)
+        request.reply.end(error)
         if not request.output:
             self._queued_tokens -= len(request.message.prompt)
         return request

@@ -3,16 +3,30 @@
 The core only notes when each phase ended. The spans are made here, once the choice has finished.
 """
 
+import asyncio
+import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
+from engine.config import EngineConfig
 from engine.errors import EngineError
 from engine.protocol.core_output import CacheHit, Output
 
 trace_headers: ContextVar[Mapping[str, str]] = ContextVar("trace_headers")
 """The caller's HTTP headers, whose `traceparent` makes our spans part of its trace."""
+
+
+@contextlib.asynccontextmanager
+async def open_tracer(config: EngineConfig) -> AsyncIterator["Tracer | None"]:
+    endpoint = config.otlp_traces_endpoint
+    tracer = Tracer(endpoint, config.model) if endpoint else None
+    try:
+        yield tracer
+    finally:
+        if tracer:
+            await asyncio.to_thread(tracer.close)
 
 
 class Tracer:

@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import subprocess
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol, Self
 
@@ -38,10 +38,15 @@ class Child:
 
     @classmethod
     async def spawn(
-        cls, module: str, incoming: Any, inbox: Address[Any], cwd: str | None = None
+        cls,
+        module: str,
+        incoming: Any,
+        inbox: Address[Any],
+        cwd: str | None = None,
+        shared: Sequence[int] = (),
     ) -> Self:
         """Run `module`. What it sends, of type `incoming`, goes to `inbox`."""
-        process, ours = launch(module, cwd)
+        process, ours = launch(module, cwd, shared)
         link = Link(incoming, inbox)
         try:
             await link.connect(ours)

@@ -5,7 +5,7 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 
@@ -17,8 +17,8 @@ class Launched(NamedTuple):
 _ahead: dict[tuple[str, str | None], Launched] = {}
 
 
-def launch(module: str, cwd: str | None = None) -> Launched:
-    """Run `module`, with its end of a socket pair as the argument."""
+def launch(module: str, cwd: str | None = None, shared: Sequence[int] = ()) -> Launched:
+    """Run `module`, with its end of a socket pair as the argument, and `shared` descriptors."""
     if launched := _ahead.pop((module, cwd), None):
         return launched
     ours, theirs = socket.socketpair()
@@ -27,7 +27,7 @@ def launch(module: str, cwd: str | None = None) -> Launched:
             [sys.executable, "-P", "-m", module, str(theirs.fileno())],
             cwd=cwd,
             stdin=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
+            pass_fds=[theirs.fileno(), *shared],
             env=_environment(),
             start_new_session=True,  # Ctrl-C is for the parent, which then stops its children
         )
@@ -57,3 +57,9 @@ def cancel_ahead() -> None:
         connection.close()
         process.kill()
         process.wait()
+
+
+def keep_torch_out() -> None:
+    """Only a core computes, but transformers would spend seconds importing torch in a frontend."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

@@ -4,7 +4,7 @@ import asyncio
 import socket
 import struct
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
 
 import msgspec
 
@@ -32,16 +32,18 @@ class Mailbox(Generic[M]):
 
     def __init__(self) -> None:
         self._messages: list[M] = []
-        self._arrived = asyncio.Event()
+        self._waiter: asyncio.Future[None] | None = None
 
     def send(self, message: M) -> None:
         self._messages.append(message)
-        self._arrived.set()
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
 
     async def receive(self) -> list[M]:
         """Wait for a message, and take all that have come."""
-        await self._arrived.wait()
-        self._arrived.clear()
+        if not self._messages:
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
         messages, self._messages = self._messages, []
         return messages
 
@@ -57,8 +59,10 @@ class Link(asyncio.Protocol):
         self._buffer = bytearray()
 
     async def connect(self, end: socket.socket) -> None:
-        loop = asyncio.get_running_loop()
-        self._transport, _ = await loop.create_unix_connection(lambda: self, sock=end)
+        await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=end)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
 
     def send(self, message: object) -> None:
         body = msgspec.msgpack.encode(message)

@@ -29,3 +29,9 @@ class Histogram(msgspec.Struct):
 class Latencies(msgspec.Struct):
     first_token: Histogram = msgspec.field(default_factory=lambda: Histogram.over(_FIRST_TOKEN))
     inter_token: Histogram = msgspec.field(default_factory=lambda: Histogram.over(_INTER_TOKEN))
+
+    def observe(self, seconds: float, num_tokens: int, is_first: bool) -> None:
+        """Tokens that came together, after a wait of `seconds`."""
+        (self.first_token if is_first else self.inter_token).observe(seconds)
+        if num_tokens > 1:
+            self.inter_token.counts[0] += num_tokens - 1

@@ -84,8 +84,10 @@ def best_first(scores: Iterable[float], top_n: int | None) -> list[Ranked]:
     return sorted(ranked, key=lambda one: -one.score)[: top_n or None]
 
 
-def join_choices(deltas: Iterable[Delta]) -> list[Delta]:
+def join_choices(deltas: list[Delta]) -> list[Delta]:
     """One delta for each choice among `deltas`, in order of index."""
+    if len(deltas) == 1:
+        return [_join(deltas)]
     pieces: dict[int, list[Delta]] = {}
     for delta in deltas:
         pieces.setdefault(delta.index, []).append(delta)

@@ -7,7 +7,7 @@ import msgspec
 from aiohttp import web
 
 from engine.errors import InvalidRequest
-from engine.frontend.frontend import Frontend
+from engine.frontend.primary import PrimaryFrontend
 from engine.protocol.params import Retention, without_reply
 from server.http.bodies import NoFields, convert_body, read_command, read_with
 from server.http.responses import json_response
@@ -31,7 +31,7 @@ class EraseRequest(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class CacheRoutes:
-    def __init__(self, frontend: Frontend, model: str, *others: Frontend) -> None:
+    def __init__(self, frontend: PrimaryFrontend, model: str, *others: PrimaryFrontend) -> None:
         """Clearing and erasing reach the `others` too."""
         self._frontend = frontend
         self._frontends = frontend, *others
@@ -75,7 +75,7 @@ class CacheRoutes:
         return json_response({"trace_file": await self._frontend.profile(start=False)})
 
 
-async def warm(frontend: Frontend, model: str, body: Request) -> dict[str, Any]:
+async def warm(frontend: PrimaryFrontend, model: str, body: Request) -> dict[str, Any]:
     """Returns the `usage`."""
     prompts, params = engine_inputs(frontend, model, body)
     params = msgspec.structs.replace(without_reply(params), prompt_logprobs=None)

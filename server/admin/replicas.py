@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 from aiohttp import web
 
-from engine.frontend.frontend import Frontend
+from engine.frontend.primary import PrimaryFrontend
 from server.http.bodies import read_command
 from server.http.responses import json_response
 
@@ -19,7 +19,7 @@ class RemoveReplica(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class ReplicaRoutes:
-    def __init__(self, frontend: Frontend) -> None:
+    def __init__(self, frontend: PrimaryFrontend) -> None:
         self._frontend = frontend
 
     def routes(self) -> list[web.RouteDef]:

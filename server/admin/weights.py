@@ -7,7 +7,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from engine import Broadcast, InvalidRequest
-from engine.frontend.frontend import Frontend
+from engine.frontend.primary import PrimaryFrontend
 from server.http.bodies import NoFields, read_command
 from server.http.responses import json_response
 
@@ -28,7 +28,7 @@ class UpdateRequest(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class WeightRoutes:
-    def __init__(self, frontend: Frontend, model: str) -> None:
+    def __init__(self, frontend: PrimaryFrontend, model: str) -> None:
         self._frontend = frontend
         self._model = model
 

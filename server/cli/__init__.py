@@ -7,7 +7,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from engine.errors import EngineError
-from engine.ipc.launching import cancel_ahead, launched_ahead
+from engine.ipc.launching import cancel_ahead, keep_torch_out, launched_ahead
 from engine.ipc.logs import log_to_stderr, set_log_level
 
 if TYPE_CHECKING:
@@ -35,12 +35,6 @@ def make_parser() -> "Parser":
     return parser
 
 
-def _keep_torch_out() -> None:
-    """Only the core computes, but transformers would spend seconds importing torch here too."""
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-
-
 def _core_launched_ahead() -> contextlib.AbstractContextManager[None]:
     words = sys.argv[1:]
     needs_core = words[:1] in (["serve"], ["chat"], ["batch"]) and not {"-h", "--help"} & {*words}
@@ -49,7 +43,7 @@ def _core_launched_ahead() -> contextlib.AbstractContextManager[None]:
 
 def main() -> None:
     log_to_stderr()
-    _keep_torch_out()
+    keep_torch_out()
     if not os.isatty(2):
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     gc.set_threshold(100_000)  # importing makes many objects, and no garbage

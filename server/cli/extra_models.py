@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from engine.config import EngineConfig, make_config
 from engine.errors import EngineError
-from engine.frontend.frontend import Frontend
+from engine.frontend.primary import PrimaryFrontend
 from engine.frontend.startup import open_frontend
 from engine.models.files import path_of
 
@@ -59,11 +59,11 @@ def _settings(entry: str) -> dict[str, object]:
 @contextlib.asynccontextmanager
 async def open_models(
     main: EngineConfig, extras: Mapping[str, EngineConfig]
-) -> AsyncIterator[tuple[Frontend, dict[str, Frontend]]]:
+) -> AsyncIterator[tuple[PrimaryFrontend, dict[str, PrimaryFrontend]]]:
     """The main model starts last, so that its page pool is sized from the memory that is left."""
     async with contextlib.AsyncExitStack() as stack:
 
-        async def start(name: str) -> Frontend:
+        async def start(name: str) -> PrimaryFrontend:
             try:
                 return await stack.enter_async_context(open_frontend(extras[name], name))
             except EngineError as error:

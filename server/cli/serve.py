@@ -2,15 +2,11 @@
 
 import argparse
 import asyncio
-import gc
 import logging
 import signal
 import socket
-import ssl
-import sys
 
 import uvloop
-from aiohttp import web
 
 from engine.config import EngineConfig
 from engine.errors import EngineError
@@ -18,13 +14,12 @@ from server.app import create_app
 from server.cli.extra_models import extra_configs, open_models
 from server.cli.flags import add_engine_arguments, add_flags, engine_config, settings_for
 from server.config import ServerConfig, make_server_config
-from server.http.accepting import BACKLOG, accept_forever
-from server.http.log import RequestLog, http_logger
+from server.http.accepting import BACKLOG
+from server.http.serving import serving, tls_context
 from server.metrics.push import pushing_metrics
+from server.workers.pool import serving_by_workers
 
 log = logging.getLogger("kvtier")
-
-_DRAIN_SECONDS = 10.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,54 +51,33 @@ def _cannot_listen(config: ServerConfig, error: OSError) -> EngineError:
     return EngineError(f"cannot listen on {config.host} port {config.port}: {error.strerror}")
 
 
-def _tls(config: ServerConfig) -> ssl.SSLContext | None:
-    if not config.ssl_certfile:
-        return None
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        context.load_cert_chain(config.ssl_certfile, config.ssl_keyfile)
-    except OSError as error:
-        raise EngineError(f"cannot load --ssl-certfile and its key: {error}") from None
-    return context
-
-
 async def _serve(
     engine: EngineConfig,
     extras: dict[str, EngineConfig],
     config: ServerConfig,
     listener: socket.socket,
 ) -> None:
-    tls = _tls(config)
+    scheme = "https" if tls_context(config) else "http"
     async with open_models(engine, extras) as (frontend, others):
         stop = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        runner = web.AppRunner(
-            create_app(frontend, config, engine.model, others),
-            handler_cancellation=True,
-            access_log=http_logger() if config.log_requests else None,
-            access_log_class=RequestLog,
-            logger=http_logger(),
-            keepalive_timeout=75,
-            shutdown_timeout=_DRAIN_SECONDS / 2,  # aiohttp spends it twice
-        )
-        await runner.setup()
+        if config.api_server_count > 1:
+            service = serving_by_workers(frontend, others, config, listener)
+        else:
+            service = serving(create_app(frontend, config, engine.model, others), config, listener)
         try:
             listener.listen(BACKLOG)
         except OSError as error:
             raise _cannot_listen(config, error) from None
-        gc.freeze()  # or each full collection would walk all of transformers
-        gc.set_threshold(20_000)  # a step of many streams makes thousands of short-lived objects
-        sys.setswitchinterval(0.001)  # so long may a worker thread keep the GIL from the loop
-        assert runner.server
-        accepting = asyncio.create_task(accept_forever(listener, runner.server, tls))
-        host = f"[{config.host}]" if ":" in config.host else config.host
-        url = f"{'https' if tls else 'http'}://{host}:{listener.getsockname()[1]}"
-        log.info("Serving %s at %s", ", ".join([engine.model, *others]), url)
-        with pushing_metrics(frontend, config, listener.getsockname()[1], *others.values()):
-            await stop.wait()
-        log.info("Stopping")
-        accepting.cancel()
-        await asyncio.wait([accepting])
-        listener.close()
-        await runner.cleanup()
+        host, port = (
+            f"[{config.host}]" if ":" in config.host else config.host,
+            listener.getsockname()[1],
+        )
+        async with service:
+            log.info(
+                "Serving %s at %s://%s:%d", ", ".join([engine.model, *others]), scheme, host, port
+            )
+            with pushing_metrics(frontend, config, port, *others.values()):
+                await stop.wait()
+            log.info("Stopping")

@@ -16,8 +16,9 @@ async def accept_forever(
     listener: socket.socket,
     protocol: Callable[[], asyncio.Protocol],
     tls: ssl.SSLContext | None = None,
+    batch: int = BACKLOG,
 ) -> None:
-    """Take all that are waiting at once.
+    """Take all that are waiting at once, up to `batch`.
 
     uvloop's own server takes one in each turn of the loop. With a thousand streams a turn is long,
     so new clients, health checks among them, would wait many seconds to be let in.
@@ -34,7 +35,7 @@ async def accept_forever(
         waiting = []
         try:
             waiting.append((await loop.sock_accept(listener))[0])
-            while len(waiting) < BACKLOG:
+            while len(waiting) < batch:
                 waiting.append(listener.accept()[0])
         except (BlockingIOError, ConnectionAbortedError):
             pass

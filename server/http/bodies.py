@@ -32,7 +32,7 @@ async def read_body(request: web.Request, kind: type[T]) -> T:
 
 
 async def read_with(request: web.Request, convert: Callable[[Any], T]) -> T:
-    data = await _read(request)
+    data = await read_bytes(request)
     if len(data) <= _SMALL:
         return convert(decode_json(data))
     return await asyncio.to_thread(lambda: convert(decode_json(data)))
@@ -42,11 +42,11 @@ async def read_command(request: web.Request, kind: type[T]) -> T:
     """For a route that changes the server, and so may ignore nothing. No body is an empty one."""
     for name in request.query:
         raise InvalidRequest(f"this route takes no query, such as {name[:64]!r}", name[:64])
-    content = decode_json(await _read(request) or b"{}")
+    content = decode_json(await read_bytes(request) or b"{}")
     return _convert(content, kind, nullable=kind.__struct_fields__)  # type: ignore[attr-defined]
 
 
-async def _read(request: web.Request) -> bytes:
+async def read_bytes(request: web.Request) -> bytes:
     try:
         return await request.read()
     except web.RequestPayloadError:

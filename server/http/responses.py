@@ -82,7 +82,7 @@ class EventStream:
             except EngineError as error:
                 if not self.response.prepared:
                     raise
-                await self._send(describe(error))
+                await self._write(self._framed(describe(error)))
             if self._last:
                 await self._write(b"data: %b\n\n" % self._last)
         return self.response
@@ -92,14 +92,13 @@ class EventStream:
         try:
             async with contextlib.aclosing(events):
                 async for event in events:
-                    await self._send(event)
+                    await self._write(self._framed(event))
         finally:
             tending.cancel()
 
-    async def _send(self, event: Any) -> None:
-        data = ascii_json(event)
+    def _framed(self, event: Any) -> bytes:
         heading = f"event: {event['type']}\n".encode() if self._named else b""
-        await self._write(b"%bdata: %b\n\n" % (heading, data))
+        return b"%bdata: %b\n\n" % (heading, ascii_json(event))
 
     async def _write(self, data: bytes) -> None:
         self._writes += 1

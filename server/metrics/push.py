@@ -11,7 +11,7 @@ from urllib.parse import quote
 import aiohttp
 from prometheus_client import CollectorRegistry, generate_latest
 
-from engine.frontend.frontend import Frontend
+from engine.frontend.primary import PrimaryFrontend
 from server.config import ServerConfig
 from server.metrics.reading import read_metrics
 from server.metrics.statsd import StatsD
@@ -51,7 +51,7 @@ class Gateway:
 
 @contextlib.contextmanager
 def pushing_metrics(
-    frontend: Frontend, config: ServerConfig, port: int, *others: Frontend
+    frontend: PrimaryFrontend, config: ServerConfig, port: int, *others: PrimaryFrontend
 ) -> Iterator[None]:
     """Push metrics during the block. Each receiver has its own task, so none delays another."""
     receivers: list[Receiver] = []
@@ -66,7 +66,7 @@ def pushing_metrics(
         yield
 
 
-async def _push(frontends: list[Frontend], receiver: Receiver, interval: float) -> None:
+async def _push(frontends: list[PrimaryFrontend], receiver: Receiver, interval: float) -> None:
     name, failing = receiver.name, False
     while True:
         metrics = await read_metrics(*frontends)

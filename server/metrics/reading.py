@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from engine.errors import Unavailable
-from engine.frontend.frontend import Frontend
+from engine.frontend.primary import PrimaryFrontend
 from engine.protocol.latency import Histogram
 from engine.protocol.stats import ReplicaStats, Stats
 
@@ -24,7 +24,7 @@ _COUNTED_BY_DECODE = {
 }
 
 
-async def read_metrics(*frontends: Frontend) -> CollectorRegistry:
+async def read_metrics(*frontends: PrimaryFrontend) -> CollectorRegistry:
     """With several models, every series has a `model` label."""
     metrics, *others = await asyncio.gather(*map(_of_model, frontends))
     if others:
@@ -35,7 +35,7 @@ async def read_metrics(*frontends: Frontend) -> CollectorRegistry:
     return registry
 
 
-async def _of_model(frontend: Frontend) -> list[Metric]:
+async def _of_model(frontend: PrimaryFrontend) -> list[Metric]:
     stats = None
     with contextlib.suppress(Unavailable, TimeoutError):
         async with asyncio.timeout(CORE_SECONDS):
@@ -56,7 +56,7 @@ class _Reading(Collector):
         return self._metrics
 
 
-def _of_frontend(frontend: Frontend, up: bool) -> Iterator[Metric]:
+def _of_frontend(frontend: PrimaryFrontend, up: bool) -> Iterator[Metric]:
     first, later = frontend.latencies.first_token, frontend.latencies.inter_token
     yield _gauge("up", "1 while the core answers and makes progress", up)
     yield _counter("core_restarts", "Cores that were replaced", frontend.core_restarts)

@@ -3,12 +3,12 @@
 from aiohttp import web
 from prometheus_client.exposition import choose_encoder
 
-from engine.frontend.frontend import Frontend
+from engine.frontend.primary import PrimaryFrontend
 from server.metrics.reading import read_metrics
 
 
 class MetricsRoutes:
-    def __init__(self, *frontends: Frontend) -> None:
+    def __init__(self, *frontends: PrimaryFrontend) -> None:
         self._frontends = frontends
 
     def routes(self) -> list[web.RouteDef]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from typing import TypeVar
 
 import msgspec
 from aiohttp import web
@@ -17,8 +18,7 @@ from server.protocols.openai import audio
 _SMALL = 256 << 10
 _SPEECH_PATHS = *audio.TASKS, native.TRANSCRIBE
 
-Routes = Callable[[Frontend, str], list[web.RouteDef]]
-"""The routes of one model, given its frontend and the name that its replies have."""
+F = TypeVar("F", bound=Frontend)
 
 
 class _Asked(msgspec.Struct):
@@ -26,8 +26,10 @@ class _Asked(msgspec.Struct):
     pool: str | None = None
 
 
-def routes_by_model(frontends: Sequence[Frontend], routes: Routes) -> list[web.RouteDef]:
-    """The first of `frontends` is the main model."""
+def routes_by_model(
+    frontends: Sequence[F], routes: Callable[[F, str], list[web.RouteDef]]
+) -> list[web.RouteDef]:
+    """The first is the main model. `routes` takes one, and the name that its replies have."""
     tables = [routes(frontend, frontend.model_names[0]) for frontend in frontends]
     if len(tables) == 1:
         return tables[0]

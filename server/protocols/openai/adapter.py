@@ -76,7 +76,10 @@ class OpenAIAdapter:
             async for delta in deltas:
                 ends[delta.index], head["system_fingerprint"] = delta, delta.weights_version
                 choice = self._choices[delta.index]
-                chunk = head | {"choices": [await _written(choice, delta)]}
+                written = (
+                    await _written(choice, delta) if choice.is_heavy(delta) else choice.write(delta)
+                )
+                chunk = head | {"choices": [written]}
                 if options.continuous_usage_stats:
                     chunk["usage"] = choice.usage_so_far()
                 yield chunk

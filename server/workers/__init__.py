@@ -1,0 +1,1 @@
+"""Several HTTP workers on one port, for `--api-server-count`."""
