@@ -18,6 +18,7 @@ def make_config(**settings: Any) -> EngineConfig:
     plain = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items()}
     config = _with_implied(checked_settings(plain, EngineConfig))
     _check_attention_backend(config)
+    _check_speculation(config)
     _check_parallel(config)
     _check_context_parallel(config)
     _check_replicas(config)
@@ -61,6 +62,11 @@ def _check_attention_backend(config: EngineConfig) -> None:
     ):
         if unmet and name != "triton":
             raise EngineError(f"bad setting: attention_backend {name} needs {needed}")
+
+
+def _check_speculation(config: EngineConfig) -> None:
+    if config.speculate_quantization and config.speculate in ("auto", "off", "ngram", "mtp"):
+        raise EngineError("bad setting: speculate_quantization needs speculate to name a model")
 
 
 def _check_parallel(config: EngineConfig) -> None:

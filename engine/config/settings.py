@@ -117,8 +117,11 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     ] = "auto"
     speculate: Annotated[
         str,
-        about("speed", "what drafts tokens: auto, off, ngram, mtp, or a small model", "DRAFTER"),
+        about("speed", "auto, off, ngram, mtp, or a small model or head that drafts", "DRAFTER"),
     ] = "auto"
+    speculate_quantization: Annotated[
+        str | None, about("speed", "as quantization, for that small model or head", "TYPE")
+    ] = None
     disable_cascade_attn: Annotated[
         bool, about("speed", "read a shared prefix once for each request, not once for all")
     ] = False

@@ -9,6 +9,7 @@ from engine.ipc.mailbox import Address, Mailbox
 from engine.protocol import messages as m
 from engine.protocol.stats import Stats
 from engine.worker.arriving_pages import Arrivals
+from engine.worker.spec_decode.draft_cache import DraftCache
 from tiers.manager import LayeredUpload, TierManager
 from tiers.pages import MissDiagnosis, PageRef
 from tiers.peer.wire import socket_path
@@ -17,7 +18,8 @@ from tiers.peer.wire import socket_path
 class TierActor:
     """Each transfer is a task of its own, so that a slow one holds up no other.
 
-    Without `arrivals`, a request's pages are all loaded before its first step.
+    Without `arrivals`, a request's pages are all loaded before its first step. A drafter moves
+    the pages of its `draft_cache` itself, so they are only cleared and flushed from here.
     """
 
     def __init__(
@@ -27,8 +29,9 @@ class TierActor:
         frontend: Address[m.Query | m.PagesMissing],
         replica: m.ReplicaInfo | None = None,
         arrivals: Arrivals | None = None,
+        draft_cache: DraftCache | None = None,
     ) -> None:
-        self._arrivals = arrivals
+        self._arrivals, self._draft_cache = arrivals, draft_cache
         self._manager, self._scheduler, self._frontend = manager, scheduler, frontend
         self._transfers: set[asyncio.Task[Any]] = set()
         self._peers = None
@@ -87,6 +90,8 @@ class TierActor:
                     self._serving.cancel()
                 manager.cancel_prefetches()
                 await asyncio.gather(*(backend.flush() for backend in manager.backends))
+                if self._draft_cache:
+                    await self._draft_cache.flush()
 
     def _start_transfer(self, transfer: Coroutine[None, None, Any]) -> asyncio.Task[Any]:
         task = self._tasks.create_task(transfer)
@@ -169,4 +174,6 @@ class TierActor:
         if self._peers:
             self._peers.resume()
         query.failed = not await manager.clear(query.tenant)
+        if self._draft_cache and not await self._draft_cache.clear_tiers(query.tenant):
+            query.failed = True
         self._frontend.send(query)

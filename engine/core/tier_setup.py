@@ -11,10 +11,12 @@ from typing import NamedTuple
 
 from engine.config import EngineConfig
 from engine.core.disk_setup import open_disk
+from engine.core.draft_tiers import open_draft_tiers
 from engine.core.remote_setup import open_remote
 from engine.errors import EngineError
 from engine.models.shard import UNSHARDED, Shard
 from engine.worker.devices.device import Device
+from engine.worker.spec_decode.draft_cache import DraftCache
 from engine.worker.startup import LoadedWorker
 from tiers.backend import StorageBackend
 from tiers.host.tier import HostTier
@@ -34,6 +36,8 @@ class Tiers(NamedTuple):
     capacities: dict[Tier, int]
     """In pages."""
     summary: list[str]
+    draft_cache: DraftCache | None = None
+    """That of a drafter whose pages have tiers too."""
 
 
 async def open_tiers(config: EngineConfig, loaded: LoadedWorker, shard: Shard = UNSHARDED) -> Tiers:
@@ -48,11 +52,15 @@ async def open_tiers(config: EngineConfig, loaded: LoadedWorker, shard: Shard = 
     async def least_of_ranks(value: int) -> int:
         return min(await asyncio.to_thread(shard.all_gather, value, int))
 
-    host_pages = await least_of_ranks(_host_pages(config, device, local, page_bytes))
+    # The host has a page of the drafter's beside each of the model's.
+    draft_bytes = loaded.drafter.pages.shape[1] if loaded.drafter else 0
+    local[0] += draft_bytes
+    host_pages = await least_of_ranks(_host_pages(config, device, local, page_bytes + draft_bytes))
     device_pages = len(pages) // len(layout.tables)
     capacities: dict[Tier, int] = {"device": device_pages, "host": host_pages, "disk": 0}
     manager, details = None, dict.fromkeys(TIERS, "")
     remote_summary: list[str] = []
+    draft_cache = None
     if config.remote_cache:
         capacities["remote"] = 0  # the store's size is its own affair
     if config.has_peers:
@@ -76,13 +84,16 @@ async def open_tiers(config: EngineConfig, loaded: LoadedWorker, shard: Shard = 
         streams = device.stream("up"), device.stream("down")
         transfers = Transfers(pages, host.arena, *streams, layout.pieces(), loaded.runner.layering)
         manager = TierManager(host, transfers, backends)
+        if drafter := loaded.drafter:
+            draft_cache = drafter.cache
+            draft_cache.tiers = await open_draft_tiers(config, device, drafter.pages, manager)
     summary = [
         f"{tier} tier: {capacities[tier] * page_size:,} tokens, "
         f"{format_size(capacities[tier] * page_bytes)}{details[tier]}"
         f"{_gain(capacities, tier, page_size)}"
         for tier in TIERS
     ]
-    return Tiers(manager, page_bytes, capacities, summary + remote_summary)
+    return Tiers(manager, page_bytes, capacities, summary + remote_summary, draft_cache)
 
 
 def _gain(capacities: dict[Tier, int], tier: Tier, page_size: int) -> str:

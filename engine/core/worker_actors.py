@@ -52,7 +52,9 @@ async def open_worker(
         executor = Executor(loaded.runner, loaded.control, scheduler, frontend, loaded.speculator)
         # Ranks would each choose their own way to load a hit, so they load it before its step.
         arrivals = loaded.runner.arrivals if start.config.devices_per_replica == 1 else None
-        tier_actor = TierActor(tiers.manager, scheduler, frontend, start.replica, arrivals)
+        tier_actor = TierActor(
+            tiers.manager, scheduler, frontend, start.replica, arrivals, tiers.draft_cache
+        )
         async with asyncio.TaskGroup() as actors:
             executing = actors.create_task(executor.run(executor_inbox))
             await tier_actor.run(tier_inbox)

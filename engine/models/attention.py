@@ -17,7 +17,11 @@ _LATENT_EPS = 1e-6
 
 
 class Attention(Mixer):
-    def __init__(self, arch: Architecture, loader: WeightLoader, module: str, layer: int) -> None:
+    """`inputs` is the width of its input, if that is not the hidden size."""
+
+    def __init__(
+        self, arch: Architecture, loader: WeightLoader, module: str, layer: int, inputs: int = 0
+    ) -> None:
         self._arch, self._ops, self._kv = arch, loader.ops, f"kv{layer}"
         self._window = arch.window if layer in arch.windowed_layers else 0
         self._scale = arch.attention_scale or arch.head_dim**-0.5
@@ -34,7 +38,7 @@ class Attention(Mixer):
             if arch.attention_gate
             else fused_rows(queries, keys, keys)
         )
-        self._qkv = Linear(loader, arch.hidden_size, outputs, arch.qkv_bias, rows)
+        self._qkv = Linear(loader, inputs or arch.hidden_size, outputs, arch.qkv_bias, rows)
         outputs = {f"{module}.{arch.names.attention_out}": arch.hidden_size}
         self.out = Linear(loader, queries, outputs, arch.out_bias)
 

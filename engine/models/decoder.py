@@ -1,7 +1,7 @@
 """The native decoder. It serves every model family, on every kernel backend."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import msgspec
@@ -26,6 +26,8 @@ class Decoder(Model):
     """`head` is the output module's name and size. Without one, the head is the tied embedding."""
 
     reads_regions_in_turn = True
+    on_layer_input: Callable[[int, Tensor, Tensor | None], None] | None = None
+    """Gets each layer's index, residual and hidden, and then the last layer's results likewise."""
 
     def __init__(
         self,
@@ -50,7 +52,7 @@ class Decoder(Model):
         self.computes_logits = self._shard.is_last_stage
         norm = f"{arch.prefix}{arch.names.final_norm}.weight"
         self._norm = loader.vector(norm, arch.hidden_size, arch.norm_offset)
-        self._rope_tables = [self._rope_table(*each, context) for each in arch.ropes()]
+        self.rope_tables = [self._rope_table(*each, context) for each in arch.ropes()]
         if self.uses_mrope:
             self._axes = arch.rope.axes().to(self._ops.device)
             self._rows = torch.arange(1 << 20, dtype=torch.int32, device=self._ops.device)
@@ -72,15 +74,17 @@ class Decoder(Model):
         for index, layer in enumerate(self._layers):
             if index and inputs.inputs_embeds:
                 self._add_deepstack(residual, *inputs.inputs_embeds, index)
+            self._show(layer.index, residual, hidden)
             logits_indices = inputs.logits_indices if layer is self._last_layer else None
             rope = ropes[-1 if layer.windowed else 0]
             residual, hidden = layer(residual, hidden, regions, rope, loras, logits_indices)
         if not self._last_layer:
             return self._shard.send(residual, hidden)
+        self._show(arch.num_hidden_layers, residual, hidden)
         return ops.rms_norm(residual, self._norm, arch.rms_norm_eps, add=hidden)
 
     def logits(self, states: Tensor) -> Tensor:
-        logits, arch = self._ops.linear(states, self._head), self.arch
+        logits, arch = self._ops.linear(states, self.head), self.arch
         if self.is_classifier:
             return logits
         if arch.logit_scale != 1 or arch.logit_softcap:
@@ -92,11 +96,15 @@ class Decoder(Model):
         if inputs.mrope_positions is None:
             return [
                 RopeTable(table, inputs.batch, inputs.window_batches, {})
-                for table in self._rope_tables
+                for table in self.rope_tables
             ]
-        table = self._ops.gather_mrope(self._rope_tables[0], inputs.mrope_positions, self._axes)
+        table = self._ops.gather_mrope(self.rope_tables[0], inputs.mrope_positions, self._axes)
         batch = replace(inputs.batch, positions=self._rows[: len(table)])
         return [RopeTable(table, batch, inputs.window_batches, {})]
+
+    def _show(self, layer: int, residual: Tensor, hidden: Tensor | None) -> None:
+        if self.on_layer_input:
+            self.on_layer_input(layer, residual, hidden)
 
     def _load_layers(self, loader: WeightLoader) -> Sequence[DecoderLayer]:
         """Layers that share an indexer's selection stay on that indexer's pipeline stage."""
@@ -117,17 +125,18 @@ class Decoder(Model):
 
     def _load_embeddings(self, loader: WeightLoader, head: tuple[str, int] | None) -> None:
         table, width = f"{self.arch.prefix}{self.arch.names.embedding}", self.hidden_size
+        self.embedding_module, self.head_module = table, head[0] if head else table
         if not head:
             loader.tied["lm_head.weight"] = f"{table}.weight"
         else:
             loader.quantizer.untied_embedding = table
         if self._shard.is_first_stage or (self._shard.is_last_stage and not head):
             self.embedding = loader.matrix(table, self.vocab_size, width, self._vocab.span)
-            self._head = self.embedding
+            self.head = self.embedding
         if self._shard.is_last_stage and head and self.is_classifier:
-            self._head = loader.unquantized_matrix(*head, width)
+            self.head = loader.unquantized_matrix(*head, width)
         elif self._shard.is_last_stage and head:
-            self._head = loader.matrix(*head, width, self._vocab.span)
+            self.head = loader.matrix(*head, width, self._vocab.span)
 
     def _add_deepstack(self, residual: Tensor, rows: Tensor, values: Tensor, layer: int) -> None:
         """Add the features that join an image's rows just before `layer`, if there are any."""

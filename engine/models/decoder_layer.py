@@ -25,7 +25,7 @@ class DecoderLayer:
     def __init__(
         self, arch: Architecture, loader: WeightLoader, index: int, module: str = ""
     ) -> None:
-        self._arch, self._ops, self._index = arch, loader.ops, index
+        self._arch, self._ops, self.index = arch, loader.ops, index
         self._shard = loader.shard
         self.windowed = index in arch.windowed_layers
         module = module or f"{arch.prefix}layers.{index}"
@@ -44,16 +44,16 @@ class DecoderLayer:
     def _load_parts(
         self, loader: WeightLoader, module: str
     ) -> tuple[Mixer | None, Mlp | FusedMoE | None]:
-        where = self._arch, loader, module, self._index
+        where = self._arch, loader, module, self.index
         return _load_mixer(*where), _load_mlp(*where)
 
     def page_regions(self, page_size: int) -> list[Region]:
         """Pages also store each token's routed experts, so that a cache hit can report them."""
         own_tokens = page_size // self._shard.context.ranks
         regions = self._mixer.page_regions(own_tokens) if self._mixer else []
-        if experts := self._arch.experts_in(self._index):
+        if experts := self._arch.experts_in(self.index):
             block = page_size, experts.num_experts_per_tok
-            regions.append(Region(f"{ROUTED_EXPERTS}{self._index}", torch.int16, block))
+            regions.append(Region(f"{ROUTED_EXPERTS}{self.index}", torch.int16, block))
         return regions
 
     def state_regions(self) -> list[Region]:
@@ -89,7 +89,7 @@ class DecoderLayer:
                 x = rows.reduce(down, self._mlp.up(x, loras), loras)
             else:
                 x, topk_ids = self._mlp(rows.arrived(x), rope.batch, loras)
-                ops.store_routing(topk_ids, regions[f"{ROUTED_EXPERTS}{self._index}"], rope.batch)
+                ops.store_routing(topk_ids, regions[f"{ROUTED_EXPERTS}{self.index}"], rope.batch)
                 x = rows.sum(x)
             hidden = self._postprocess(x, 1)
         assert hidden is not None

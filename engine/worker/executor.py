@@ -85,6 +85,7 @@ class Executor:
     async def _execute(self, command: m.Command) -> None:
         if self._last_report:
             await self._last_report
+        await self._speculator.drain()
         try:
             await asyncio.to_thread(self._control.execute, command.action)
         except EngineError as error:

@@ -26,7 +26,9 @@ from engine.worker.input_batch import BatchLimits
 from engine.worker.model_loader import ModelBundle, ModelLoader
 from engine.worker.model_runner import ModelRunner, RunnerConfig
 from engine.worker.spec_decode.loading import load_proposer, with_room_for_drafts
-from engine.worker.spec_decode.speculator import Speculator
+from engine.worker.spec_decode.network_proposer import NetworkProposer
+from engine.worker.spec_decode.ranks import make_speculator
+from engine.worker.spec_decode.speculator import NoSpeculator
 from engine.worker.warmup import warm_up
 from engine.worker.weight_updates import WeightUpdater
 from engine_kernels.ops import UnsupportedModel
@@ -46,8 +48,10 @@ class LoadedWorker(NamedTuple):
     model_info: ModelInfo
     summary: str
     seconds: dict[str, float]
-    speculator: Speculator | None = None
+    speculator: NoSpeculator | None = None
     tower: CachedTower | None = None
+    drafter: NetworkProposer | None = None
+    """The proposer, if it has pages of its own."""
 
 
 def load(
@@ -84,6 +88,8 @@ def load(
         proposer.start(compute)
         rows = with_room_for_drafts(limits, device, has_state=layout.snapshot_pages > 0)
     runner = _start_runner(bundle, RunnerConfig(settings, device, rows, 1, layout), compute)
+    if proposer:
+        proposer.attach(runner, lambda: weights.root)
 
     return LoadedWorker(
         device=device,
@@ -98,8 +104,9 @@ def load(
             "weights": loaded - began,
             "kernels and graphs": time.time() - loaded,
         },
-        speculator=Speculator(proposer, runner) if proposer else None,
+        speculator=make_speculator(proposer, runner) if proposer else None,
         tower=bundle.tower,
+        drafter=proposer if isinstance(proposer, NetworkProposer) else None,
     )
 
 

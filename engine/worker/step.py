@@ -56,7 +56,7 @@ class Step:
         is_kept[: layout.num_decode_rows] = layout.draft_depths[: layout.num_decode_rows] == 0
         for row, chunk in layout.chunk_rows:
             is_kept[row] = chunk.do_sample
-        accepted = self._accept_drafts(is_kept)
+        accepted = self._accept_drafts(is_kept) if self.samples else {}
         self.kept_rows = rows = (is_kept & self.samples).nonzero()[0]
         for row, error in self.row_errors.items():
             if is_kept[row]:
@@ -77,6 +77,13 @@ class Step:
         result.waited_for_pages = bool(self.arrivals)
         return result
 
+    def keep_drafts(self, index: int, count: int) -> None:
+        """Move the host's record of a request past its first `count` drafts."""
+        self.requests.num_computed[index] += count
+        if self.state:
+            last = self.layout.draft_rows[index] + count
+            self.state.slots.keep_draft(index, self.state.row_slots[last])
+
     def _accept_drafts(self, is_kept: np.ndarray) -> dict[int, int]:
         """As `Ops.commit_tokens` has done on the device. Returns the counts, by `request_id`."""
         accepted = {}
@@ -86,7 +93,5 @@ class Step:
             if count := sum(takewhile(bool, map(eq, drafts, sampled))):
                 is_kept[row : row + 1 + count] = True
                 accepted[self.requests.chunks[index].request_id] = count
-                self.requests.num_computed[index] += count
-                if self.state:
-                    self.state.slots.keep_draft(index, self.state.row_slots[row + count])
+                self.keep_drafts(index, count)
         return accepted

@@ -61,6 +61,10 @@ VALUES: dict[str, dict[str, str | None]] = {
 }
 _COUNTS = ("--max-model-len", "--max-num-batched-tokens", "--device-cache-tokens")
 _MULTIPLES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
+_DRAFT_TUNING = (
+    *("num_speculative_tokens", "prompt_lookup_max", "prompt_lookup_min", "max_model_len"),
+    *("draft_tensor_parallel_size", "disable_by_batch_size"),
+)
 
 
 def in_our_words(words: Sequence[str]) -> list[str]:
@@ -76,6 +80,8 @@ def in_our_words(words: Sequence[str]) -> list[str]:
             case (str(why), has_value):
                 unneeded.append(f"{word} ({why})")
                 del pending[:has_value]
+            case "--speculative-config" if pending:
+                ours += _speculation(pending.pop(0), unneeded)
             case str(flag) if pending and (flag in VALUES or flag in _COUNTS):
                 given = pending.pop(0)
                 if (value := VALUES.get(flag, {}).get(given, _count(flag, given))) is None:
@@ -93,9 +99,34 @@ def _split(word: str) -> list[str]:
     """Flags take `_` for `-`. Only those that we look at lose their `=`."""
     name, equals, value = word.partition("=")
     name = name.replace("_", "-") if word.startswith("--") else name
-    if equals and name in (*FLAGS, *VALUES, *_COUNTS, "--config"):
+    if equals and name in (*FLAGS, *VALUES, *_COUNTS, "--config", "--speculative-config"):
         return [name, value]
     return [name + equals + value]
+
+
+def _speculation(text: str, unneeded: list[str]) -> list[str]:
+    """Our flags for a `--speculative-config`. What the server decides is added to `unneeded`."""
+    try:
+        fields = msgspec.json.decode(text, type=dict[str, str | int | None])
+    except msgspec.DecodeError as error:
+        raise EngineError(f"--speculative-config: {error}") from None
+    given = {name: str(value) for name, value in fields.items() if value is not None}
+    method, model = given.pop("method", "draft_model"), given.pop("model", None)
+    if method == "ngram":
+        model = method
+    elif method.endswith("mtp"):  # vLLM also has a name for each family's
+        model = model or "mtp"
+    elif method not in ("eagle3", "draft_model"):
+        raise EngineError(f"--speculative-config: method {method!r} is not supported")
+    if not model:
+        raise EngineError(f"--speculative-config: method {method!r} needs a model")
+    ours = ["--speculate", model]
+    if quantization := given.pop("quantization", None):
+        ours += ["--speculate-quantization", quantization]
+    if unknown := given.keys() - set(_DRAFT_TUNING):
+        raise EngineError(f"--speculative-config: {min(unknown)} is not supported")
+    unneeded += [f"{name} ({_DETECTED})" for name in given]
+    return ours
 
 
 def _count(flag: str, text: str) -> str:

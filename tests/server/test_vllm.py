@@ -57,6 +57,25 @@ def test_a_launch_script_means_the_same_here(caplog):
     assert "--enable-prefix-caching (always on)" in line and "--swap-space" in line
 
 
+def test_a_speculative_config_names_the_drafter():
+    def drafter(**fields):
+        words = ["serve", "M", f"--speculative_config={json.dumps(fields)}"]
+        config = engine_config(make_parser().parse_args(words))
+        return config.speculate, config.speculate_quantization
+
+    assert drafter(method="ngram", num_speculative_tokens=5, prompt_lookup_max=4) == ("ngram", None)
+    assert drafter(method="qwen3_next_mtp") == ("mtp", None)
+    assert drafter(method="eagle3", model="org/head", quantization="fp8") == ("org/head", "fp8")
+    for fields, said in [
+        ({"method": "medusa", "model": "M"}, "'medusa' is not supported"),
+        ({"method": "eagle3"}, "needs a model"),
+        ({"model": "M", "revision": "v2"}, "revision is not supported"),
+        ({"method": "mtp", "quantization": "fp8"}, "needs speculate to name a model"),
+    ]:
+        with pytest.raises(EngineError, match=said):
+            drafter(**fields)
+
+
 @pytest.mark.parametrize(
     ("line", "names"),
     [

@@ -1,10 +1,16 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from engine.worker.spec_decode import draft_model as small_model
+from engine.worker.spec_decode import network_proposer
 from engine.worker.spec_decode.draft_length import DraftLengthPolicy
-from engine.worker.spec_decode.mtp import MtpProposer
+from engine.worker.spec_decode.gemma4_assistant import AssistantProposer
+from engine.worker.spec_decode.head_proposer import HeadProposer
+from engine.worker.spec_decode.network_proposer import NetworkProposer
+from tests.support.families import make_model, save
 from tests.support.models import save_tiny_model
 
 
@@ -21,6 +27,7 @@ def eager(monkeypatch):
 
     monkeypatch.setattr(DraftLengthPolicy, "allocate", allocate)
     monkeypatch.setattr(small_model, "_PREFILL_SHARE", 1e9)
+    monkeypatch.setattr(network_proposer, "MAX_PAGE_WAIT", 60)
 
 
 @pytest.fixture(scope="session")
@@ -33,14 +40,39 @@ def near(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def deep(tmp_path_factory):
+    """A model with enough layers for an EAGLE-3 head to read three."""
+    model = make_model("llama", num_hidden_layers=7)
+    return SimpleNamespace(model=model, folder=save(model, tmp_path_factory.mktemp("deep")))
+
+
+@pytest.fixture
+def read(monkeypatch):
+    """How many tokens the draft model reads in each of its steps."""
+    counts, launch = [], NetworkProposer._launch
+
+    def counting(self, round_):
+        counts.append(sum(len(chunk.tokens) for _, chunk in round_))
+        return launch(self, round_)
+
+    monkeypatch.setattr(NetworkProposer, "_launch", counting)
+    return counts
+
+
 @pytest.fixture
 def drafted(monkeypatch):
-    made, draft = [], MtpProposer.draft
+    """Each list of drafts that a head makes, with the tokens that it follows."""
+    made = []
 
-    async def noting(self, counts):
-        drafts = await draft(self, counts)
-        made.extend((text.tokens.copy(), each) for text, each in drafts.items())
-        return drafts
+    def noting(draft):
+        async def noted(self, counts):
+            drafts = await draft(self, counts)
+            made.extend((text.tokens.copy(), each) for text, each in drafts.items())
+            return drafts
 
-    monkeypatch.setattr(MtpProposer, "draft", noting)
+        return noted
+
+    for kind in (HeadProposer, AssistantProposer):
+        monkeypatch.setattr(kind, "draft", noting(kind.draft))
     return made

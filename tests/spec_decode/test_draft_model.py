@@ -8,24 +8,10 @@ import pytest
 from engine import EngineError
 from engine.protocol import messages as m
 from engine.worker.spec_decode import draft_model as small_model
-from engine.worker.spec_decode.network_proposer import NetworkProposer
 from tests.support.core import open_core
 from tests.support.models import prompt, save_tiny_model
 
 pytestmark = pytest.mark.usefixtures("eager")
-
-
-@pytest.fixture
-def read(monkeypatch):
-    """How many tokens the draft model reads in each of its steps."""
-    counts, launch = [], NetworkProposer._launch
-
-    def counting(self, round_):
-        counts.append(sum(len(chunk.tokens) for _, chunk in round_))
-        return launch(self, round_)
-
-    monkeypatch.setattr(NetworkProposer, "_launch", counting)
-    return counts
 
 
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"top_p": 0.9}])

@@ -8,57 +8,60 @@ from safetensors.torch import load_file, save_file
 from transformers.modeling_layers import MtpLayer
 
 from engine.protocol import messages as m
-from engine.worker.spec_decode.mtp import MtpProposer
+from engine.worker.spec_decode.head_proposer import HeadProposer
 from tests.support.core import open_core
-from tests.support.families import make_model, save
+from tests.support.families import edit_tensors, make_model, save
 from tests.support.models import logprob_error, prompt
 
 pytestmark = pytest.mark.usefixtures("eager")
 
-HEAD = "model.layers.2."
-
 
 class Reference:
-    """A model of three layers, saved as two and a head."""
+    """A model with further layers, saved as two and the modules of a head."""
 
-    def __init__(self, folder, family="deepseek_v3"):
-        self.folder = folder
-        whole = make_model(family, num_hidden_layers=3)
-        layer, config = whole.model.layers[2], whole.config
-        self.head = MtpLayer(config, type(layer), type(whole.model.norm), 2)
-        self.head.mtp_block = layer
-        tensors = load_file(save(whole, folder) / "model.safetensors")
-        for name in ("enorm", "hnorm", "post_norm", "eh_proj"):
-            weight = getattr(self.head, name).weight.data
-            weight.uniform_(0.5, 1.5) if "norm" in name else weight.normal_(0, 0.15)
-            tensors[f"{HEAD}{name.replace('post_', 'shared_head.')}.weight"] = weight
-        tensors[f"{HEAD}embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
-        tensors[f"{HEAD}shared_head.head.weight"] = tensors["lm_head.weight"].clone()
+    def __init__(self, folder, family="deepseek_v3", modules=1):
+        self.folder, self.modules = folder, []
+        whole = make_model(family, num_hidden_layers=2 + modules)
+        config, tensors = whole.config, load_file(save(whole, folder) / "model.safetensors")
+        for index, layer in enumerate(whole.model.layers[2:], 2):
+            module, head = MtpLayer(config, type(layer), type(whole.model.norm), index), {}
+            module.mtp_block = layer
+            for name in ("enorm", "hnorm", "post_norm", "eh_proj"):
+                weight = getattr(module, name).weight.data
+                weight.uniform_(0.5, 1.5) if "norm" in name else weight.normal_(0, 0.15)
+                head[name.replace("post_", "shared_head.")] = weight
+            head["embed_tokens"] = tensors["model.embed_tokens.weight"].clone()
+            head["shared_head.head"] = tensors["lm_head.weight"].clone()
+            tensors |= {f"model.layers.{index}.{name}.weight": t for name, t in head.items()}
+            self.modules.append(module)
         save_file(tensors, folder / "model.safetensors")
-        del whole.model.layers[2]
-        config.num_hidden_layers, config.num_nextn_predict_layers = 2, 1
+        del whole.model.layers[2:]
+        config.num_hidden_layers, config.num_nextn_predict_layers = 2, modules
         for name in vars(config).keys() & {"layer_types", "mlp_layer_types"}:
             setattr(config, name, getattr(config, name)[:2])
         config.save_pretrained(folder)
         self.model = whole
 
     @torch.no_grad()
-    def check(self, tokens, drafts, origin):
-        """Each draft is the head's first choice, or as good as."""
-        body = self.model.model
-        states = body(torch.tensor([tokens[:-1]]), use_cache=False).last_hidden_state[:, origin:]
-        tokens = tokens[origin + 1 :]
+    def check(self, tokens, drafts):
+        """Each draft is the head's first choice, or as good as. The last module repeats."""
+        body, (module, *later) = self.model.model, self.modules
+        states = body(torch.tensor([tokens[:-1]]), use_cache=False).last_hidden_state
+        tokens = tokens[1:]
         for draft in drafts:
-            positions = torch.arange(len(tokens))[None] + origin + 1
+            positions = torch.arange(len(tokens))[None] + 1
             mask = torch.full((1, 1, len(tokens), len(tokens)), -torch.inf).triu(1)
             if hasattr(self.model.config, "index_topk"):  # an indexer takes counts of tokens
                 mask = torch.arange(len(tokens) + 1, dtype=torch.int32)[None]
             embedded = body.embed_tokens(torch.tensor([tokens]))
             turn = body.rotary_emb(embedded, positions)
-            last = self.head(embedded, states, turn, mask, positions, None)[:, -1:]
-            logits = self.model.lm_head(last)[0, 0]
+            outputs = module(embedded, states, turn, mask, positions, None)
+            logits = self.model.lm_head(outputs)[0, -1]
             assert logits[draft] > logits.max() - 1e-3
-            states, tokens = torch.cat([states, last], 1), [*tokens, draft]
+            if later:
+                states, tokens, module = outputs, [*tokens[1:], draft], later.pop(0)
+            else:
+                states, tokens = torch.cat([states, outputs[:, -1:]], 1), [*tokens, draft]
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +83,7 @@ async def test_its_drafts_are_the_heads_and_change_no_reply(reference, drafted):
     assert [o.extra for o in answers[0].outputs] == [o.extra for o in expected[0].outputs]
     assert len(drafted) >= 10 and max(len(drafts) for _, drafts in drafted) == 4
     for tokens, drafts in drafted:
-        reference.check(tokens, drafts, origin=0)
+        reference.check(tokens, drafts)
 
 
 async def test_a_head_with_sparse_attention_has_an_indexer_of_its_own(tmp_path, drafted):
@@ -91,7 +94,7 @@ async def test_a_head_with_sparse_attention_has_an_indexer_of_its_own(tmp_path, 
         assert await core.generate(prompt(50), 6) == expected
     assert drafted
     for tokens, drafts in drafted:
-        reference.check(tokens, drafts, origin=0)
+        reference.check(tokens, drafts)
 
 
 @pytest.mark.full
@@ -103,32 +106,34 @@ async def test_glm_has_such_a_head(tmp_path, family, drafted):
     assert logprob_error(reference.model, prompt(50), answer) < 0.001
     assert drafted
     for tokens, drafts in drafted:
-        reference.check(tokens, drafts, origin=0)
+        reference.check(tokens, drafts)
 
 
-async def test_it_goes_on_rightly_from_accepted_drafts(reference, monkeypatch):
+@pytest.mark.parametrize("modules", [3, pytest.param(1, marks=pytest.mark.full)])
+async def test_it_goes_on_rightly_from_accepted_drafts(tmp_path, monkeypatch, modules):
     """A random head is rarely right, so the model is given its own tokens to check instead."""
+    reference = Reference(tmp_path, modules=modules)
     async with open_core(reference.folder, **SETTINGS) as core:
         expected = await core.generate(prompt(20), 24, routed_experts=True)
-    whole, made, draft = prompt(20) + expected.tokens, [], MtpProposer.draft
+    whole, made, draft = prompt(20) + expected.tokens, [], HeadProposer.draft
 
     async def knowing(self, counts):
         drafts = await draft(self, counts)
         made.extend((text.tokens.copy(), each) for text, each in drafts.items())
         return {t: [*whole[len(t.tokens) :][:2], 0][: len(each)] for t, each in drafts.items()}
 
-    monkeypatch.setattr(MtpProposer, "draft", knowing)
+    monkeypatch.setattr(HeadProposer, "draft", knowing)
     async with open_core(reference.folder, speculate="mtp", **SETTINGS) as core:
         answer = await core.generate(prompt(20), 24, routed_experts=True)
         assert (await core.settle()).accepted_tokens > 10
     assert answer == expected
     assert [o.extra for o in answer.outputs] == [o.extra for o in expected.outputs]
     for tokens, drafts in made:
-        reference.check(tokens, drafts, origin=0)
+        reference.check(tokens, drafts)
 
 
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])
-async def test_after_a_hit_it_begins_where_the_model_does_and_it_wakes(reference, drafted, kernels):
+async def test_after_a_hit_it_still_sees_every_token_and_it_wakes(reference, drafted, kernels):
     async with open_core(reference.folder, speculate="mtp", kernels=kernels, **SETTINGS) as core:
         await core.command(m.Sleep())
         await core.command(m.Wake())
@@ -136,4 +141,14 @@ async def test_after_a_hit_it_begins_where_the_model_does_and_it_wakes(reference
         assert (await core.generate(prompt(40), 7)).cached == {"device": 32}
     assert drafted
     for tokens, drafts in drafted:
-        reference.check(tokens, drafts, origin=32)
+        reference.check(tokens, drafts)
+
+
+@pytest.mark.full
+async def test_only_the_first_module_is_in_the_models_keys(tmp_path):
+    folder, roots = Reference(tmp_path, modules=2).folder, []
+    for changed in ([], ["model.layers.3.enorm.weight"], ["model.layers.2.enorm.weight"]):
+        edit_tensors(folder, {name: torch.ones(64) for name in changed})
+        async with open_core(folder, speculate="mtp") as core:
+            roots.append(core.ready.result().root)
+    assert roots[0] == roots[1] != roots[2]

@@ -37,8 +37,6 @@ class Leader:
 
     @contextlib.asynccontextmanager
     async def open(self, scheduler: Address[Any], frontend: Address[Any]) -> AsyncIterator[Worker]:
-        if self._start.config.speculate not in ("auto", "off"):
-            raise EngineError("speculate must be off with a tp or a pp of more than 1")
         async with contextlib.AsyncExitStack() as stack:
             addresses = await self._spawn(stack)
             stack.callback(asyncio.create_task(self._rank0.run(self._inboxes[0])).cancel)

@@ -78,7 +78,7 @@ class _Decoder(Decoder):
 class _Layer(DecoderLayer):
     def _load_parts(self, loader: WeightLoader, module: str) -> tuple[Attention, Mlp]:
         arch = self._arch
-        attention = _Attention(arch, loader, f"{module}.{arch.names.attention}", self._index)
+        attention = _Attention(arch, loader, f"{module}.{arch.names.attention}", self.index)
         return attention, Mlp(arch, loader, f"{module}.{arch.names.mlp}", arch.intermediate_size)
 
 

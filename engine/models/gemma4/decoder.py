@@ -31,10 +31,12 @@ class Gemma4Decoder(Decoder):
             per_layer = shard.receive(len(residual), self._per_layer_width)
         ropes = self.rope_inputs(inputs)
         for layer in self._layers:
+            self._show(layer.index, residual, None)
             rope = ropes[layer.windowed]
             attended = layer.attend(residual, regions, rope, loras)
             residual = layer.feed_forward(residual, attended, per_layer, regions, rope.batch, loras)
         if shard.is_last_stage:
+            self._show(self.arch.num_hidden_layers, residual, None)
             states = ops.take(residual, inputs.logits_indices)
             return ops.rms_norm(states, self._norm, self.arch.rms_norm_eps)
         shard.send(residual, None)

@@ -21,9 +21,14 @@ class Gemma4Layer(DecoderLayer):
     _mlp: Mlp
 
     def __init__(
-        self, arch: Architecture, config: Gemma4Config, loader: WeightLoader, index: int
+        self,
+        arch: Architecture,
+        config: Gemma4Config,
+        loader: WeightLoader,
+        index: int,
+        module: str = "",
     ) -> None:
-        self._config, module = config, f"{arch.prefix}layers.{index}"
+        self._config, module = config, module or f"{arch.prefix}layers.{index}"
         super().__init__(arch, loader, index, module)
         hidden, size, ops = arch.hidden_size, config.hidden_size_per_layer_input, loader.ops
         self._per_layer_columns = slice(index * size, (index + 1) * size)
@@ -38,7 +43,7 @@ class Gemma4Layer(DecoderLayer):
         self._scalar = loader.load(lambda s: s.checkpoint.take(name, 1).to(*where, copy=True))
 
     def _load_parts(self, loader: WeightLoader, module: str) -> tuple[Mixer, Mlp]:
-        arch, config, index = self._arch, self._config, self._index
+        arch, config, index = self._arch, self._config, self.index
         attention = Gemma4Attention(arch, config, loader, f"{module}.self_attn", index)
         doubled = config.use_double_wide_mlp and kv_source(arch, config, index) != index
         return attention, Mlp(arch, loader, f"{module}.mlp", arch.intermediate_size * (1 + doubled))
@@ -69,7 +74,7 @@ class Gemma4Layer(DecoderLayer):
         if self._experts:
             x = ops.rms_norm(x, self._mlp_norm, eps)
             routed, topk_ids = self._experts(residual, batch, loras)
-            ops.store_routing(topk_ids, regions[f"{ROUTED_EXPERTS}{self._index}"], batch)
+            ops.store_routing(topk_ids, regions[f"{ROUTED_EXPERTS}{self.index}"], batch)
         ops.add(residual, ops.rms_norm(x, self._post_norms[1], eps, add=routed))
         if per_layer_inputs is not None:
             own = per_layer_inputs[:, self._per_layer_columns]

@@ -1,10 +1,10 @@
 """Speculative decoding with a small draft model of the same vocabulary."""
 
+import asyncio
 import time
 from collections.abc import Iterable
 
 from engine.protocol.core_request import CoreRequest
-from engine.protocol.page_hashes import PageHashes
 from engine.worker.model_loader import ModelBundle
 from engine.worker.model_runner import RunnerConfig
 from engine.worker.spec_decode.network_proposer import DraftChunk, NetworkProposer, Round
@@ -22,32 +22,41 @@ _MAX_CREDIT = 2.0
 class DraftModelProposer(NetworkProposer):
     """It prefills a request only once drafts are wanted, a chunk per step, with a prefix cache."""
 
+    reads_target = False
+
     def __init__(self, bundle: ModelBundle, config: RunnerConfig) -> None:
         super().__init__(bundle, config)
-        self._hashes: dict[DraftContext, PageHashes] = {}
         self._credit = 0.0
 
     async def draft(self, counts: dict[DraftContext, int]) -> dict[DraftContext, list[int]]:
+        for seq in counts:
+            if not (state := self._states[seq]).loading:
+                state.loading = self.cache.start(self._load(seq))
+        await self._wait_for_pages(counts)
+        counts = {seq: n for seq, n in counts.items() if not self._states[seq].is_loading}
         if not (round_ := self._first_round(counts)):
             return {}
         started = time.perf_counter()
-        tokens = await self._sample(round_)
+        drafts = {seq: list[int]() for seq, chunk in round_ if chunk.do_sample}
+        await self._extend(round_, drafts)
+        await self._end_steps()
         if any(len(chunk.tokens) > MAX_DECODE_TOKENS for _, chunk in round_):
             self._credit -= time.perf_counter() - started
         for seq, chunk in round_:
             self._advance(seq, chunk.start + len(chunk.tokens))
-        return await self._draft_remaining(round_, tokens, counts)
+        return await self._draft_remaining(round_, drafts, counts)
 
     def observe(self, runs: Iterable[Run], seconds: float) -> None:
         super().observe(runs, seconds)
         self._credit = min(self._credit + _PREFILL_SHARE * seconds, _MAX_CREDIT)
 
-    def remove_request(self, seq: DraftContext) -> None:
-        super().remove_request(seq)
-        self._hashes.pop(seq, None)
-
-    def clear(self) -> None:
-        self._pool.clear()
+    async def _load(self, seq: DraftContext) -> None:
+        state, size = self._states.get(seq), self._limits.page_size
+        pages = await self.cache.load(seq, range((len(seq.tokens) - 1) // size))
+        if state and state.loading is asyncio.current_task():
+            state.pages, state.num_computed = pages, len(pages) * size
+        else:
+            self._pool.release(pages)
 
     def _first_round(self, counts: dict[DraftContext, int]) -> Round:
         """Each request's uncomputed tokens, as far as the prefill budget allows. Shortest first."""
@@ -81,11 +90,9 @@ class DraftModelProposer(NetworkProposer):
     def _find_pages(self, seq: DraftContext) -> None:
         state, size = self._states[seq], self._limits.page_size
         first, last = state.num_computed // size, (len(seq.tokens) - 1) // size
-        for index, key in enumerate(self._keys(seq, last)[first:last], first):
-            if (page := self._pool.find(key)) is None:
+        for index in range(first, last):
+            if (page := self.cache.find(seq, index)) is None:
                 return
-            self._pool.hold([page])
-            self._pool.touch(key, _rank(index))
             self._pool.release(state.pages[index : index + 1])
             state.pages[index : index + 1], state.num_computed = [page], (index + 1) * size
 
@@ -95,27 +102,9 @@ class DraftModelProposer(NetworkProposer):
             read = state.drafted_at + min(hits, len(state.drafts) - 1)
             self._advance(seq, min(read, len(seq.tokens) - 1))
 
-    def _advance(self, seq: DraftContext, num_computed: int) -> None:
-        state, size = self._states[seq], self._limits.page_size
-        if seq.core_request.cache_store:
-            keys = self._keys(seq, num_computed // size)
-            for index in range(state.num_computed // size, num_computed // size):
-                self._pool.publish(state.pages[index], keys[index], _rank(index))
-        state.num_computed = num_computed
-
-    def _keys(self, seq: DraftContext, count: int) -> list[bytes]:
-        if seq not in self._hashes:
-            self._hashes[seq] = PageHashes(b"draft", seq.core_request, self._limits.page_size)
-        return self._hashes[seq].extend(seq.tokens, count)
-
 
 def _sampling_only(request: CoreRequest) -> CoreRequest:
     """With the target's seed, the draft picks the same token wherever their distributions agree."""
     return CoreRequest(
         seed=request.seed, temperature=request.temperature, top_k=request.top_k, top_p=request.top_p
     )
-
-
-def _rank(index: int) -> float:
-    """The eviction priority of a page. Among pages of equal age, a sequence's last goes first."""
-    return time.time() - index / 1000

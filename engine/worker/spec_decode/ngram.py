@@ -56,7 +56,7 @@ class NgramProposer(Proposer):
     def remove_request(self, seq: DraftContext) -> None:
         self._indexes.pop(seq, None)
         salt = seq.core_request.cache_salt
-        if seq.core_request.cache_store and len(seq.tokens) > seq.num_prompt_tokens + 1:
+        if seq.cacheable and len(seq.tokens) > seq.num_prompt_tokens + 1:
             text = as_text(seq.tokens[max(0, seq.num_prompt_tokens - _PROMPT_TAIL) :][-_HISTORY:])
             self._histories[salt] = (self._histories.pop(salt, "") + _END + text)[-_HISTORY:]
             if len(self._histories) > _MAX_SALTS:

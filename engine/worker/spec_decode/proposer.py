@@ -1,12 +1,13 @@
 """The interface of a speculative decoding method, and the estimate of its acceptance rate."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from engine.protocol.core_request import CoreRequest
 from engine.worker.devices.device import Stream
+from engine.worker.model_runner import ModelRunner
 from engine.worker.step import Step
 
 _PRIOR_TRIES = 4  # the weight of a prior, in samples
@@ -14,7 +15,7 @@ MAX_DRAFT_TOKENS = 16
 """The most tokens that are drafted for one request in one step."""
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class DraftContext:
     """A request's prompt, and its reply so far."""
 
@@ -24,6 +25,12 @@ class DraftContext:
     """Its length if it reaches `max_tokens`."""
     in_flight: list[int] | None = None
     """The drafts of a step that is still sampling its next tokens, or None if no step is."""
+    erased: bool = False
+    """The cache was cleared while it ran."""
+
+    @property
+    def cacheable(self) -> bool:
+        return self.core_request.cache_store and not self.erased
 
     @property
     def num_prompt_tokens(self) -> int:
@@ -59,6 +66,9 @@ class Proposer(ABC):
     def start(self, compute: Stream) -> None:  # noqa: B027
         """Take all the memory that it needs, before the model's pages take the rest."""
 
+    def attach(self, target: ModelRunner, root: Callable[[], bytes]) -> None:  # noqa: B027
+        """The served model's runner has started. `root` computes its root key, which takes time."""
+
     def seconds(self, batch_size: int) -> float:
         """The time to draft one more token for each of `batch_size` requests."""
         return 0.0
@@ -71,6 +81,9 @@ class Proposer(ABC):
 
     def clear(self) -> None:  # noqa: B027
         """Empty the proposer's prefix cache."""
+
+    async def drain(self) -> None:  # noqa: B027
+        """End its background work, before a command that may move or change the weights."""
 
     def sleep(self) -> None:  # noqa: B027
         """Free device memory. This and `wake` block, and no step is in flight."""

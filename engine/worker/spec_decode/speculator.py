@@ -46,6 +46,9 @@ class NoSpeculator:
     def clear(self) -> None:
         """The cache is being emptied."""
 
+    async def drain(self) -> None:
+        """End all background work, before a command."""
+
     async def draft(self, plan: StepPlan, last_report: Awaitable[None] | None) -> Drafts:
         """`last_report` ends once the step before has been observed."""
         return {}
@@ -58,7 +61,10 @@ class NoSpeculator:
 
 
 class Speculator(NoSpeculator):
-    """Either it drafts past the step in flight, or it waits for that step while drafts pay."""
+    """Either it drafts past the step in flight, or it waits for that step while drafts pay.
+
+    With pp it need do neither, since no step in flight has a token of a request that decodes.
+    """
 
     def __init__(self, proposer: Proposer, runner: ModelRunner) -> None:
         self._proposer, self._requests = proposer, runner.requests
@@ -69,6 +75,7 @@ class Speculator(NoSpeculator):
         self._state_slots = runner.state_slots  # whose slots depend on what was accepted
         self._can_overlap = proposer.drafts_ahead and runner.device.overlaps_drafts
         self._can_overlap &= self._state_slots is None
+        self._is_pipelined = not runner.loader.shard.is_first_stage
         self._draft_length = DraftLengthPolicy(proposer.seconds)
         self._by_id: dict[int, DraftContext] = {}
         self._by_index: dict[int, DraftContext] = {}
@@ -92,14 +99,19 @@ class Speculator(NoSpeculator):
         self._by_index = {index: seq for index, seq in self._by_index.items() if seq is not gone}
 
     def clear(self) -> None:
+        for seq in self._by_id.values():
+            seq.erased = True
         self._proposer.clear()
+
+    async def drain(self) -> None:
+        await self._proposer.drain()
 
     async def draft(self, plan: StepPlan, last_report: Awaitable[None] | None) -> Drafts:
         self._by_index |= {c.request_index: self._by_id[c.request_id] for c in plan.chunks}
-        if self._patience and last_report and not self._overlaps:
+        if self._patience and last_report and self._waits:
             await last_report
         counts = {}
-        if len(plan.decodes) <= _MAX_DECODES and (self._overlaps or not self._in_flight):
+        if len(plan.decodes) <= _MAX_DECODES and self._can_draft_now():
             rows = len(plan.decodes) + sum(len(chunk.tokens) for chunk in plan.chunks)
             counts = self._allocate(self._most_drafts(plan.decodes), rows)
         started, drafts = time.perf_counter(), dict[DraftContext, list[int]]()
@@ -132,6 +144,16 @@ class Speculator(NoSpeculator):
     @property
     def _overlaps(self) -> bool:
         return self._can_overlap and not self._grammars.active
+
+    @property
+    def _waits(self) -> bool:
+        return not (self._overlaps or self._is_pipelined)
+
+    def _can_draft_now(self) -> bool:
+        """The spare slots of recurrent state serve one step's drafts at a time."""
+        if self._waits:
+            return not self._in_flight
+        return not (self._state_slots and any(step.layout.drafts for step in self._in_flight))
 
     def _most_drafts(self, decodes: list[int]) -> dict[DraftContext, int]:
         """Even if every draft is accepted, this step's token and the next step's must fit."""
@@ -183,7 +205,7 @@ class Speculator(NoSpeculator):
         if not step.layout.plan.chunks:
             self._draft_length.costs.observe(step.layout.num_decode_rows, result.seconds)
         began, self._ended = self._ended, time.perf_counter()
-        if result.drafted and not self._overlaps:
+        if result.drafted and self._waits:
             idle = self._ended - began - result.seconds - self._drafting_seconds
             self._draft_length.gaps.append(max(0, idle))
 
