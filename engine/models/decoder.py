@@ -71,7 +71,7 @@ class Decoder(Model):
         if inputs.lora_slots is not None:
             loras = ops.group(inputs.lora_slots, self._adapter_slots)
         ropes = self.rope_inputs(inputs)
-        for index, layer in enumerate(self._layers):
+        for index, layer in enumerate(self._layers, self._first_layer):
             if index and inputs.inputs_embeds:
                 self._add_deepstack(residual, *inputs.inputs_embeds, index)
             self._show(layer.index, residual, hidden)
@@ -112,6 +112,7 @@ class Decoder(Model):
         shared = arch.indexer.shared_layers if arch.indexer else ()
         starts = [*(index for index in range(count) if index not in shared), count]
         own = self._shard.layers(len(starts) - 1)
+        self._first_layer = starts[own.start]
         return [DecoderLayer(arch, loader, i) for i in range(starts[own.start], starts[own.stop])]
 
     def _rope_table(self, rope: Rope, head_dim: int, context: int) -> Tensor:
