@@ -22,6 +22,7 @@ def make_config(**settings: Any) -> EngineConfig:
     _check_parallel(config)
     _check_context_parallel(config)
     _check_replicas(config)
+    _check_tower(config)
     read_cipher(config.cache_key_file)
     if config.remote_cache:
         remote_url(config.remote_cache)
@@ -93,6 +94,11 @@ def _check_context_parallel(config: EngineConfig) -> None:
         raise EngineError(f"bad setting: cp {config.cp} must divide tp {config.tp}")
     if config.cp > 1 and config.attention_backend != "triton":
         raise EngineError("bad setting: cp needs attention_backend triton")
+
+
+def _check_tower(config: EngineConfig) -> None:
+    if config.mm_encoder_device and config.mm_encoder_tp_mode == "data":
+        raise EngineError("bad setting: mm_encoder_device needs mm_encoder_tp_mode first")
 
 
 def _check_replicas(config: EngineConfig) -> None:

@@ -177,6 +177,21 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     image_cache: Annotated[
         Size, about("images", "size of the cache of image embeddings", "SIZE")
     ] = "256MiB"
+    mm_encoder_turn: Annotated[
+        Annotated[float, Meta(gt=0, le=60)] | None,
+        about("images", "how long the tower runs between steps (default: half a step)", "SECONDS"),
+    ] = None
+    mm_encoder_quantization: Annotated[
+        Literal["int8", "int4", "fp8"] | None, about("images", "type of the tower's weights")
+    ] = None
+    mm_encoder_device: Annotated[
+        Annotated[str, Meta(pattern=r"^(cpu|cuda(:(0|[1-9]\d?))?)$")] | None,
+        about("images", "cpu or cuda:N for the tower (default: the model's)", "DEVICE"),
+    ] = None
+    mm_encoder_tp_mode: Annotated[
+        Literal["first", "data"],
+        about("images", "with tp or pp, the first rank runs the tower, or all share the images"),
+    ] = "first"
 
     lora_modules: Annotated[list[str], about("adapters", "PEFT adapters to serve", "NAME=PATH")] = (
         msgspec.field(default_factory=list)
