@@ -18,9 +18,11 @@ def make_config(**settings: Any) -> EngineConfig:
     plain = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items()}
     config = _with_implied(checked_settings(plain, EngineConfig))
     _check_attention_backend(config)
+    _check_speculation(config)
     _check_parallel(config)
     _check_context_parallel(config)
     _check_replicas(config)
+    _check_tower(config)
     read_cipher(config.cache_key_file)
     if config.remote_cache:
         remote_url(config.remote_cache)
@@ -63,6 +65,11 @@ def _check_attention_backend(config: EngineConfig) -> None:
             raise EngineError(f"bad setting: attention_backend {name} needs {needed}")
 
 
+def _check_speculation(config: EngineConfig) -> None:
+    if config.speculate_quantization and config.speculate in ("auto", "off", "ngram", "mtp"):
+        raise EngineError("bad setting: speculate_quantization needs speculate to name a model")
+
+
 def _check_parallel(config: EngineConfig) -> None:
     checked_settings(config.eplb_config or {}, EplbConfig, "eplb_config: ")
     for setting, needed in (
@@ -87,6 +94,11 @@ def _check_context_parallel(config: EngineConfig) -> None:
         raise EngineError(f"bad setting: cp {config.cp} must divide tp {config.tp}")
     if config.cp > 1 and config.attention_backend != "triton":
         raise EngineError("bad setting: cp needs attention_backend triton")
+
+
+def _check_tower(config: EngineConfig) -> None:
+    if config.mm_encoder_device and config.mm_encoder_tp_mode == "data":
+        raise EngineError("bad setting: mm_encoder_device needs mm_encoder_tp_mode first")
 
 
 def _check_replicas(config: EngineConfig) -> None:
