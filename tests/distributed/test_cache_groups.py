@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.distributed.layouts import EP, PP, TP, split_core
+from tests.distributed.layouts import CP, EP, HALVES, PP, TP, split_core
 from tests.support.core import open_core
 from tests.support.families import make_model, save
 from tests.support.models import prompt
@@ -19,6 +19,9 @@ GEMMA = {"num_hidden_layers": 6, "sliding_window_pattern": 3}
         pytest.param("lfm2", {}, {"pp": 3}, marks=full),  # two stages have no KV
         pytest.param("gemma3_text", GEMMA, TP, marks=full),
         pytest.param("gemma3_text", GEMMA, PP, marks=full),
+        pytest.param("gemma3_text", GEMMA, CP, marks=full),
+        pytest.param("qwen3_5_text", {}, CP, marks=full),
+        pytest.param("qwen3_5_moe_text", {}, HALVES, marks=full),
     ],
 )
 async def test_they_hit_after_a_restart(family, changes, layout, ranks, tmp_path):
@@ -35,5 +38,5 @@ async def test_they_hit_after_a_restart(family, changes, layout, ranks, tmp_path
         assert branch == await core.generate([*tokens[:100], 1], cache_salt="cold")
         await core.settle()
     assert cold.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
-    assert (warm, warm.cached) == (cold, {"disk": 144})
+    assert (warm, warm.cached) == (cold, {"disk": 128 if layout is CP else 144})
     assert sum(following.cached.values()) == 192

@@ -51,6 +51,20 @@ async def test_two_ranks_serve_twice_the_context_of_one_pool(tmp_path, ranks):
     assert restart.config.device_cache_tokens == 64
 
 
+@pytest.mark.full
+async def test_drafts_routes_and_quantized_pages_are_as_on_one_device(tmp_path):
+    folder, replies = save(make_model("mixtral"), tmp_path), []
+    for layout in ({}, CP | {"speculate": "ngram"}):
+        async with split_core(folder, layout, kv_cache_dtype="int8") as core:
+            guess = replies[0].tokens if replies else []
+            replies.append(await core.generate(DOCUMENT, 40, prediction=guess, temperature=0))
+            replies.append(await core.generate(DOCUMENT, 1, routed_experts=True))
+            stats = await core.settle()
+    assert stats.accepted_tokens > 0
+    assert replies[2].logprobs == pytest.approx(replies[0].logprobs, abs=0.01)
+    assert replies[3].outputs[0].extra == replies[1].outputs[0].extra
+
+
 async def test_sparse_attention_is_refused(tmp_path):
     with pytest.raises(EngineError, match="cp cannot serve sparse attention"):
         async with split_core(save(make_model(SPARSE[0]), tmp_path), CP):

@@ -11,7 +11,7 @@ from engine.distributed import partition
 from engine.models.weight_loader import shard_weight
 from engine.protocol import messages as m
 from engine.protocol.core_request import LogitsParams, Media
-from tests.distributed.layouts import EP, PP, TP, split_core
+from tests.distributed.layouts import EP, PP, SPARE, TP, split_core
 from tests.multimodal.vision_models import Seer
 from tests.support.adapters import save_lora, save_prompt_adapter
 from tests.support.families import FAMILIES, make_model, save
@@ -174,7 +174,8 @@ async def test_random_weights_are_the_same_on_any_stage(tiny):
     assert answers[0] == answers[1]
 
 
-async def test_a_pipeline_has_a_batch_in_flight_for_each_stage(tmp_path, ranks):
+@pytest.mark.parametrize("layout", [{"pp": 3}, SPARE], ids=str)
+async def test_a_pipeline_has_a_batch_in_flight_for_each_stage(tmp_path, ranks, layout):
     plans = []
 
     def note(message):
@@ -185,7 +186,7 @@ async def test_a_pipeline_has_a_batch_in_flight_for_each_stage(tmp_path, ranks):
 
     in_flight, results = [], []
     folder = save(make_model("llama", num_hidden_layers=3), tmp_path)
-    async with split_core(folder, {"pp": 3}, max_num_seqs=6) as core:
+    async with split_core(folder, layout, max_num_seqs=6) as core:
         send, ranks[0].before = core.inbox.send, note
         core.inbox.send = lambda message: (
             results.extend([message] * isinstance(message, m.StepResult)),

@@ -6,7 +6,7 @@ import psutil
 import pytest
 import torch
 
-from tests.distributed.layouts import EP, PP, TP, split_core
+from tests.distributed.layouts import CP, EP, HALVES, PP, SP, TP, split_core
 from tests.replicas.calls import Stream, serve
 from tests.support.families import make_model, save
 from tests.support.models import expected_logprobs, logprob_error, prompt, smollm
@@ -66,11 +66,12 @@ async def test_a_server_outlives_a_rank_and_leaves_no_process_behind(tiny, tmp_p
 @pytest.mark.skipif(
     torch.cuda.is_available(), reason="the kernels are interpreted only without one"
 )
-async def test_the_cuda_kernels_take_shards(tmp_path):
+@pytest.mark.parametrize("layout", [EP, CP, SP, HALVES], ids=str)
+async def test_the_cuda_kernels_take_shards(tmp_path, layout):
     """Triton's interpreter cannot run on two threads of one process."""
-    model, tokens = make_model("mixtral", num_hidden_layers=1), prompt(5)
+    model, tokens = make_model("mixtral", num_hidden_layers=1), prompt(9)
     settings = {"kernels": "cuda", "enforce_eager": True}
-    async with split_core(save(model, tmp_path), EP, **settings) as core:
+    async with split_core(save(model, tmp_path), layout, **settings) as core:
         assert logprob_error(model, tokens, await core.generate(tokens, 2)) < 0.001
 
 
