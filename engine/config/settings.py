@@ -126,6 +126,21 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         bool, about("speed", "read a shared prefix once for each request, not once for all")
     ] = False
 
+    dllm_block_length: Annotated[
+        Count | None, about("block diffusion", "tokens in a block (default: the model's, or 4)")
+    ] = None
+    dllm_denoising_steps: Annotated[
+        Count | None, about("block diffusion", "most passes over a block (default: its length)")
+    ] = None
+    dllm_confidence_threshold: Annotated[
+        Annotated[float, Meta(ge=0, le=1)] | None,
+        about("block diffusion", "a likelier token is fixed at once (default: 0.85)", "P"),
+    ] = None
+    dllm_unmasking_strategy: Annotated[
+        Literal["low_confidence_dynamic", "low_confidence_static", "sequential"] | None,
+        about("block diffusion", "which tokens a pass fixes (default: the first of these)"),
+    ] = None
+
     device: Annotated[
         str, about("device", "auto, cpu, cuda or cuda:N"), Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     ] = "auto"

@@ -18,6 +18,7 @@ from engine.models.shard import UNSHARDED, Shard
 from engine.multimodal.tower import CachedTower
 from engine.protocol.messages import STEPS_IN_FLIGHT
 from engine.protocol.model_info import ModelInfo
+from engine.worker.block_diffusion import BlockRunner, for_diffusion, read_diffusion
 from engine.worker.cache_layout import CacheLayout, choose_layout
 from engine.worker.control import WorkerControl
 from engine.worker.devices.device import Device, Stream
@@ -64,11 +65,14 @@ def load(
     config = read_config(folder, settings.hf_overrides)
     device = device or open_device(settings, config)
     sequences, tokens = largest_batch(settings, device)
+    diffusion = read_diffusion(settings, config, tokens)
 
     began = time.time()
     room = device.free_memory() * shard.world_size
     bundle = ModelLoader(settings, config, device.ops, room, shard).open()
     depth = settings.pipeline_depth
+    if diffusion:
+        settings, bundle = for_diffusion(settings, bundle, diffusion)
     sharing, in_flight = not settings.disable_cascade_attn, max(STEPS_IN_FLIGHT, depth)
     batch = sequences, max(tokens, bundle.image_span)
     limits = BatchLimits(settings.page_size, bundle.length, *batch, sharing, in_flight)
@@ -145,15 +149,16 @@ def _with_room_for_state(
 
 def _start_runner(bundle: ModelBundle, trial: RunnerConfig, compute: Stream) -> ModelRunner:
     """Build the runner with as many pages as fit, which a GPU finds by a profile run."""
+    kind = BlockRunner if bundle.diffusion else ModelRunner
 
     def profile_run() -> ModelRunner:
-        runner = warm_up(ModelRunner(bundle, trial, compute), trial.limits.max_tokens)
+        runner = warm_up(kind(bundle, trial, compute), trial.limits.max_tokens)
         if bundle.tower:
             compute(bundle.tower.profile_run).result()
         return runner
 
     page_count = _page_count(bundle, trial, trial.device.kv_cache_budget(profile_run))
-    runner = ModelRunner(bundle, trial._replace(page_count=page_count), compute)
+    runner = kind(bundle, trial._replace(page_count=page_count), compute)
     return warm_up(runner, trial.device.warm_up_tokens)
 
 
@@ -189,6 +194,7 @@ def _model_info(settings: EngineConfig, bundle: ModelBundle, layout: CacheLayout
         embedding=bundle.pooler.info,
         pad_token_id=pad if isinstance(pad, int) else None,
         cache_group=layout.group,
+        diffusion=bundle.diffusion,
     )
 
 
