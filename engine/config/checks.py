@@ -19,6 +19,7 @@ def make_config(**settings: Any) -> EngineConfig:
     config = _with_implied(checked_settings(plain, EngineConfig))
     _check_attention_backend(config)
     _check_speculation(config)
+    _check_dp_attention(config)
     _check_parallel(config)
     _check_context_parallel(config)
     _check_replicas(config)
@@ -46,8 +47,9 @@ def checked_settings(settings: dict[str, Any], kind: type[T], within: str = "") 
 
 
 def _with_implied(config: EngineConfig) -> EngineConfig:
-    """A `cp` alone brings its own ranks. Each rank needs at least 16 tokens of a page."""
-    if config.cp > 1:
+    if config.enable_dp_attention:  # The host reads how many tokens travel, which no graph can.
+        config = msgspec.structs.replace(config, enable_expert_parallel=True, enforce_eager=True)
+    if config.cp > 1:  # Alone, it brings its own ranks. Each needs at least 16 tokens of a page.
         tp, page_size = config.tp if config.tp > 1 else config.cp, 16 * config.cp
         config = msgspec.structs.replace(config, tp=tp, page_size=max(config.page_size, page_size))
     return config
@@ -76,10 +78,14 @@ def _check_parallel(config: EngineConfig) -> None:
         ("eplb_config", "enable_eplb"),
         ("enable_eplb", "enable_expert_parallel"),
         ("expert_placement", "enable_expert_parallel"),
-        ("overlap_min_tokens", "enable_sequence_parallel"),
+        ("enable_microbatch", "enable_dp_attention"),
     ):
         if getattr(config, setting) and not getattr(config, needed):
             raise EngineError(f"bad setting: {setting} needs {needed}")
+    overlaps = config.enable_sequence_parallel or config.enable_microbatch
+    if config.overlap_min_tokens and not overlaps:
+        needed = "enable_sequence_parallel or enable_microbatch"
+        raise EngineError(f"bad setting: overlap_min_tokens needs {needed}")
     for setting, ranks in (
         ("enable_expert_parallel", "tp"),
         ("enable_sequence_parallel", "tp"),
@@ -87,6 +93,19 @@ def _check_parallel(config: EngineConfig) -> None:
     ):
         if getattr(config, setting) and getattr(config, ranks) == 1:
             raise EngineError(f"bad setting: {setting} needs a {ranks} of 2 or more")
+
+
+def _check_dp_attention(config: EngineConfig) -> None:
+    for unmet, needed in (
+        (config.tp == 1, "a tp of 2 or more"),
+        (config.pp > 1, "a pp of 1"),
+        (config.cp > 1, "a cp of 1"),
+        (config.enable_sequence_parallel, "enable_sequence_parallel off"),
+        (config.speculate not in ("auto", "off"), "speculate off"),
+        (config.prefill_replicas, "prefill_replicas 0"),
+    ):
+        if unmet and config.enable_dp_attention:
+            raise EngineError(f"bad setting: enable_dp_attention needs {needed}")
 
 
 def _check_context_parallel(config: EngineConfig) -> None:

@@ -231,6 +231,12 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     enable_sequence_parallel: Annotated[
         bool, about("parallel", "in large steps, overlap tp's collectives with its products")
     ] = False
+    enable_dp_attention: Annotated[
+        bool, about("parallel", "give each tp device its own requests, and share only the experts")
+    ] = False
+    enable_microbatch: Annotated[
+        bool, about("parallel", "with that, compute half a batch while the other half travels")
+    ] = False
     overlap_min_tokens: Annotated[
         Count | None, about("parallel", "fewest tokens in a step that overlaps (default: 128)")
     ] = None
@@ -302,6 +308,12 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         return self.overlap_min_tokens or 128
 
     @property
+    def native_only_settings(self) -> list[str]:
+        """The ways to split a model that are in use, and that only native models have."""
+        names = ["enable_sequence_parallel", "enable_dp_attention"]
+        return ["cp"] * (self.cp > 1) + [name for name in names if getattr(self, name)]
+
+    @property
     def eplb(self) -> EplbConfig | None:
         return checked(self.eplb_config or {}, EplbConfig) if self.enable_eplb else None
 
@@ -309,6 +321,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     def has_peers(self) -> bool:
         """Whether pages move between replicas. On Ray, only a replica's first device has a way."""
         if self.distributed_executor_backend == "ray" and self.devices_per_replica > 1:
+            return False
+        if self.enable_dp_attention:  # a rank would not know which of a peer's ranks to ask
             return False
         return self.replicated and bool(self.prefill_replicas or not self.disable_peer_fetch)
 

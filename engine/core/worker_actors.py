@@ -2,11 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
 from engine.core.tier_actor import TierActor
 from engine.core.tier_setup import Tiers, open_tiers
+from engine.distributed.lockstep import SchedulerLinks
 from engine.errors import EngineError
 from engine.ipc.mailbox import Address, Mailbox
 from engine.models.shard import UNSHARDED, Shard
@@ -24,6 +25,8 @@ class Worker(NamedTuple):
     tier_actor: Address[m.ToTiers]
     run: Callable[[], Awaitable[object]]
     """Serves both addresses until the tier actor gets `Closed`."""
+    schedulers: Sequence[SchedulerLinks] = ()
+    """If each rank has a scheduler of its own, their addresses, in place of those above."""
 
 
 async def load_model(start: m.StartCore, loading: Callable[[], LoadedWorker]) -> LoadedWorker:
@@ -42,6 +45,7 @@ async def open_worker(
     scheduler: Address[Any],
     frontend: Address[Any],
     shard: Shard = UNSHARDED,
+    make_executor: Callable[..., Executor] = Executor,
 ) -> Worker:
     started = time.perf_counter()
     tiers = await open_tiers(start.config, loaded, shard)
@@ -49,7 +53,9 @@ async def open_worker(
     executor_inbox, tier_inbox = Mailbox[m.ToExecutor](), Mailbox[m.ToTiers]()
 
     async def run() -> None:
-        executor = Executor(loaded.runner, loaded.control, scheduler, frontend, loaded.speculator)
+        executor = make_executor(
+            loaded.runner, loaded.control, scheduler, frontend, loaded.speculator
+        )
         # Ranks would each choose their own way to load a hit, so they load it before its step.
         arrivals = loaded.runner.arrivals if start.config.devices_per_replica == 1 else None
         tier_actor = TierActor(

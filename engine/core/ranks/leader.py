@@ -11,12 +11,14 @@ from msgspec.structs import replace
 
 from engine.core.ranks.rank import Rank, describe_error
 from engine.core.worker_actors import Worker
+from engine.distributed.balancer import Balancer
 from engine.distributed.collectives import LOOPBACK
+from engine.distributed.lockstep import Lockstep
 from engine.distributed.messages import FromRank, RankDone, RankReady, StartRank, StoreEntry
 from engine.distributed.relay import Relay
 from engine.errors import EngineError
 from engine.ipc.child import Child
-from engine.ipc.mailbox import Address, Handler
+from engine.ipc.mailbox import Address, Handler, Mailbox
 from engine.protocol import messages as m
 
 log = logging.getLogger("kvtier")
@@ -25,7 +27,7 @@ log = logging.getLogger("kvtier")
 class Leader:
     """If any rank dies or fails, the core ends, and its supervisor restarts all of them."""
 
-    _relay: Relay
+    _relay: Relay | Lockstep
 
     def __init__(self, start: m.StartCore) -> None:
         self._start, self._count = start, start.config.devices_per_replica
@@ -36,7 +38,7 @@ class Leader:
         self._inboxes = [Handler(partial(self._on_message, rank)) for rank in range(self._count)]
 
     @contextlib.asynccontextmanager
-    async def open(self, scheduler: Address[Any], frontend: Address[Any]) -> AsyncIterator[Worker]:
+    async def open(self, scheduler: Mailbox[Any], frontend: Address[Any]) -> AsyncIterator[Worker]:
         async with contextlib.AsyncExitStack() as stack:
             addresses = await self._spawn(stack)
             stack.callback(asyncio.create_task(self._rank0.run(self._inboxes[0])).cancel)
@@ -67,19 +69,40 @@ class Leader:
         return addresses
 
     def _as_worker(
-        self, readies: list[RankReady], scheduler: Address[Any], frontend: Address[Any]
+        self, readies: list[RankReady], scheduler: Mailbox[Any], frontend: Address[Any]
     ) -> Worker:
         first = readies[0]
         for rank, ready in enumerate(readies):
             if replace(ready, machine=first.machine) != first:
                 raise EngineError(f"ranks 0 and {rank} differ in the model's files or in kernels")
         config, machines = self._start.config, [ready.machine for ready in readies]
+        if config.enable_dp_attention:
+            return self._in_lockstep(machines, scheduler, frontend)
         relay = self._relay = Relay(config, self._ranks, machines, scheduler, frontend)
         loaded, tiers, *_ = self._rank0.worker
-        experts = ", whole experts" * config.enable_expert_parallel
-        tiers.summary.insert(0, f"{self._count} ranks: tp {config.tp}, pp {config.pp}{experts}")
+        more = f", cp {config.cp}" * (config.cp > 1)
+        more += ", whole experts" * config.enable_expert_parallel
+        tiers.summary.insert(0, f"{self._count} ranks: tp {config.tp}, pp {config.pp}{more}")
         executor, tier_actor = Handler(relay.to_executor), Handler(relay.to_tiers)
         return Worker(loaded, tiers, executor, tier_actor, self._collect_reports)
+
+    def _in_lockstep(
+        self, machines: list[str], inbox: Mailbox[Any], frontend: Address[Any]
+    ) -> Worker:
+        worker = self._rank0.worker
+        tiers = worker.tiers._replace(page_bytes=worker.tiers.page_bytes // self._count)
+        tiers.summary.insert(0, f"{self._count} ranks attend apart, and each has these tokens:")
+        pages = max(tiers.capacities["device"], tiers.capacities["host"])
+        balancer = Balancer(self._count, worker.loaded.limits.page_size, pages)
+        lockstep = Lockstep(self._start.config, self._ranks, machines, balancer, frontend)
+        self._relay = lockstep
+
+        async def run() -> None:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(lockstep.run(inbox))
+                await self._collect_reports()
+
+        return worker._replace(tiers=tiers, run=run, schedulers=lockstep.schedulers)
 
     async def _collect_reports(self) -> list[Any]:
         """Wait for each rank's `RankReady` or, later, its `RankDone`. Raises the first failure."""

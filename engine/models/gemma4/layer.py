@@ -106,8 +106,8 @@ class _Experts(FusedMoE):
         logits = ops.linear(ops.rms_norm(x, self._router_norm, eps), self._router)
         topk_ids, topk_weights = ops.route(logits, self._routing, None)
         ops.call_in_order(self._scale_weights, topk_ids, topk_weights)
-        groups = ops.group(self._local.local_ids(topk_ids, batch), len(self._local.expert_ids))
-        rows = self._run_experts(ops.rms_norm(x, self._pre_norm, eps), groups)
+        x = ops.rms_norm(x, self._pre_norm, eps)
+        rows, groups = self._local.run(ops, self._run_experts, x, topk_ids, batch)
         routed = ops.combine(rows, groups, topk_weights)
         self._shard.all_reduce(routed)
         return ops.rms_norm(routed, self._post_norm, eps), topk_ids
