@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import json
 import random
+import tempfile
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
@@ -164,9 +165,11 @@ async def _decode(
 
 
 @contextlib.asynccontextmanager
-async def open_pair(model: str, speculate: str) -> AsyncIterator[Pair]:
+async def open_pair(model: str, speculate: str, **own: Any) -> AsyncIterator[Pair]:
+    """Only the engine that drafts gets the settings in `own`."""
     settings: dict[str, Any] = {"host_cache": 0, "disk_cache": 0, "device_cache_tokens": 4096}
-    engines = [Engine(model, speculate=each, **settings) for each in (speculate, "off")]
+    drafting = Engine(model, speculate=speculate, **settings | own)
+    engines = [drafting, Engine(model, speculate="off", **settings)]
     async with contextlib.AsyncExitStack() as stack:
         async with asyncio.TaskGroup() as starting:
             for engine in engines:
@@ -235,10 +238,24 @@ async def misses(options: argparse.Namespace) -> AsyncIterator[Row]:
 
 async def model(options: argparse.Namespace) -> AsyncIterator[Row]:
     chats, tokens = _chats(CHAT, options.rounds), options.tokens // 2
-    async with open_pair(options.large_model, options.draft_model) as pair:
+    own = {"speculate_quantization": options.draft_quantization}
+    async with open_pair(options.large_model, options.draft_model, **own) as pair:
         for temperature in options.temperatures:
             name = f"draft model, chat at temperature {temperature}"
             yield await pair.contest(name, chats, max_tokens=tokens, temperature=temperature)
+
+
+async def restart(options: argparse.Namespace) -> AsyncIterator[Row]:
+    """The same long prompts in two launches. In the second, the drafter's pages come from disk."""
+    texts = [f"{n}. {NOTICE * (options.tokens // 16)}\n\n{text}" for n, text in enumerate(CHAT)]
+    chats = _chats(texts, min(options.rounds, len(texts)))
+    settings = {"max_tokens": options.tokens // 2, "ignore_eos": True, "cache_store": True}
+    with tempfile.TemporaryDirectory() as folder:
+        own = {"disk_cache": "2GiB", "disk_cache_dir": folder}
+        own["speculate_quantization"] = options.draft_quantization
+        for name in ("a new long prompt", "that prompt after a restart"):
+            async with open_pair(options.large_model, options.draft_model, **own) as pair:
+                yield await pair.contest(f"draft model, {name}", chats, **settings)
 
 
 async def report(rows: AsyncIterator[Row], as_json: bool) -> None:
@@ -247,11 +264,12 @@ async def report(rows: AsyncIterator[Row], as_json: bool) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (lookup, prediction, schema, misses, model)}
+    parts = {part.__name__: part for part in (lookup, prediction, schema, misses, model, restart)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speculation", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--large-model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--draft-quantization", help="such as int8")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=3, help="prompts, or launches for misses")
     parser.add_argument("--pairs", type=int, default=12, help="in each launch for misses")
