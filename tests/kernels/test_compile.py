@@ -118,7 +118,7 @@ def test_no_sum_in_attention_follows_a_layout(builds):
 
 @over(lambda model, dtype, gpu: dtype in HALVES)
 def test_attention_uses_the_matrix_units(builds, target):
-    assert loops_over(*named(builds, "decode"), ("HMMA", "HGMMA"))
+    assert all(loops_over(build, ("HMMA", "HGMMA")) for build in named(builds, "decode"))
     if target[0] == "gemma4-31b":  # Heads of 512 leave registers only for short tiles.
         assert all(loops_over(build, "HMMA") for build in named(builds, "prefill"))
         return
