@@ -63,7 +63,8 @@ async def test_a_draft_model_with_too_few_pages_for_all_requests(tiny, near, lay
 @pytest.mark.parametrize(
     "layout",
     [
-        TP | PP,
+        TP,
+        pytest.param(TP | PP, marks=full),
         pytest.param({"pp": 3, "pp_buffer_stages": 1}, marks=full),
         pytest.param({"cp": 2}, marks=full),
         pytest.param(TP | {"enable_sequence_parallel": True, "overlap_min_tokens": 4}, marks=full),

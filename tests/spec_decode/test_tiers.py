@@ -39,6 +39,7 @@ async def test_a_draft_model_computes_no_hit_from_the_host_or_after_a_restart(ti
     assert stats.accepted_tokens == stats.drafted_tokens > 10
 
 
+@pytest.mark.full
 async def test_a_quantized_draft_model_has_pages_of_its_own(tiny, tmp_path, read):
     settings, answers = SETTINGS | {"speculate": tiny, "disk_cache_dir": tmp_path}, []
     for quantization in (None, "int8"):
@@ -138,3 +139,16 @@ async def test_under_pressure_no_reply_changes_and_no_page_stays_held(
         assert (await core.settle()).drafted_tokens > 50
         await core.command(m.Sleep())
         assert caches[0].pool.stats().held_pages == 0
+
+
+@pytest.mark.full
+async def test_another_server_finds_a_heads_pages_in_a_remote_store(deep, eagle, tmp_path, drafted):
+    (store := tmp_path / "store").mkdir()
+    settings = SETTINGS | {"speculate": eagle.save(tmp_path / "head")}
+    for cached in ({}, {"remote": 64}):
+        drafted.clear()
+        async with open_core(deep.folder, remote_cache=store.as_uri(), **settings) as core:
+            assert (await core.generate(prompt(70), 6)).cached == cached
+    assert drafted
+    for tokens, drafts in drafted:
+        eagle.check(tokens, drafts)
