@@ -63,10 +63,10 @@ class Microbatches:
         if cut == count:
             states, _ = self.interleave(partial(forward, inputs), idle)
             return states
-        halves, places = zip(_part(inputs, 0, cut), _part(inputs, cut, count), strict=True)
-        results = self.interleave(*(partial(forward, half) for half in halves))
+        halves = _part(inputs, 0, cut), _part(inputs, cut, count)
+        results = self.interleave(*(partial(forward, half) for half, _ in halves))
         states = self._ops.empty(len(inputs.logits_indices), results[0].shape[1])
-        for rows, own in zip(places, results, strict=True):
+        for (_, rows), own in zip(halves, results, strict=True):
             if len(rows):
                 self._ops.put(states, rows, own)
         self._transfers.finish_launching()  # while the halves' inputs are still alive
