@@ -2,12 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 from engine.core.tier_actor import TierActor
 from engine.core.tier_setup import Tiers, open_tiers
-from engine.distributed.lockstep import SchedulerLinks
 from engine.errors import EngineError
 from engine.ipc.mailbox import Address, Mailbox
 from engine.models.shard import UNSHARDED, Shard
@@ -25,8 +24,6 @@ class Worker(NamedTuple):
     tier_actor: Address[m.ToTiers]
     run: Callable[[], Awaitable[object]]
     """Serves both addresses until the tier actor gets `Closed`."""
-    schedulers: Sequence[SchedulerLinks] = ()
-    """If each rank has a scheduler of its own, their addresses, in place of those above."""
 
 
 async def load_model(start: m.StartCore, loading: Callable[[], LoadedWorker]) -> LoadedWorker:
