@@ -38,7 +38,7 @@ class Supervisor:
         self._activity = ActivityLog(name and f"{name}: ")
         self._serving = False
         self._stalled_seconds = 0.0
-        self._steps = 0
+        self._progress = 0, 0.0
         self._timeout = 0.0
 
     @property
@@ -128,7 +128,8 @@ class Supervisor:
             log.info("%s is back", self._name)
 
     def _on_probe_answer(self, stats: Stats) -> None:
-        idle, stepped = not (stats.running or stats.queued), stats.steps != self._steps
+        progress = stats.steps, stats.tower_seconds
+        idle, stepped = not (stats.running or stats.queued), progress != self._progress
         if idle and not stepped:
             self._activity.pause()
         else:
@@ -136,7 +137,7 @@ class Supervisor:
         # Waiting for another replica's pages is no stall: that replica has its own watchdog.
         waits_for_peer = stats.peer and 0 < stats.running <= stats.peer.waiting_requests
         if stepped or waits_for_peer or idle:
-            self._stalled_seconds, self._steps = 0, stats.steps
+            self._stalled_seconds, self._progress = 0, progress
 
     async def _watchdog(self) -> None:
         """Probe the core, whether or not any client is waiting, and kill it if it stalls."""

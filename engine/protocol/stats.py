@@ -33,6 +33,7 @@ class Stats(msgspec.Struct):
     device: MemoryStats
     prompt_tokens: int = 0
     saved_prefill_seconds: float = 0.0
+    tower_seconds: float = 0.0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     pages_to_device: int = 0
