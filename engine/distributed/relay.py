@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from engine.config import EngineConfig
 from engine.distributed import merging
 from engine.distributed.messages import ForExecutor, ForTiers, RankReply, ToRank
+from engine.distributed.tower_relay import TowerRelay
 from engine.ipc.mailbox import Address
 from engine.protocol import messages as m
 from engine.protocol.chunk import Chunk
@@ -50,6 +51,7 @@ class Relay:
         self._scheduler, self._frontend = scheduler, frontend
         self._samplers = range(len(ranks))[-config.tp :]
         self._replies = ReplyCollector(range(len(ranks)))
+        self._tower = TowerRelay(config)
         self._awaiting_ready: dict[int, list[m.RequestReady]] = {}
         self._missing_pages: dict[int, dict[int, int]] = {}
         self._held_for_peers: Counter[tuple[Hashable, ...]] = Counter()
@@ -59,6 +61,9 @@ class Relay:
         match message:
             case m.StepPlan():
                 self._send_plan(message)
+            case m.TowerPlan():
+                for rank, plan in enumerate(self._tower.deal(message)):
+                    self._send(ForExecutor(plan), [rank])
             case m.AddRequest(submit):
                 if submit.core_request.needs_mask:
                     self._awaiting_ready[submit.request_id] = []
@@ -90,6 +95,11 @@ class Relay:
                     self._scheduler.send(next((each for each in readies if each.error), reply))
             case m.RequestReady():
                 pass  # the request has already finished
+            case m.TowerResult():
+                if whole := self._tower.join(rank, reply):
+                    self._scheduler.send(whole)
+            case m.TowerProgress():
+                self._scheduler.send(reply)
             case m.Stored(pages) if self._held_for_peers[rank, *pages]:
                 self._held_for_peers -= Counter([(rank, *pages)])
                 self._scheduler.send(reply)
@@ -162,7 +172,10 @@ def _strip(chunk: Chunk) -> Chunk:
     if core_request.logits_params:
         params = replace(core_request.logits_params, vocabulary=None)
         core_request = replace(core_request, logits_params=params)
-    if core_request.media and not has_inputs_embeds(chunk):
-        media = [replace(item, data=b"") for item in core_request.media]
+    if core_request.media:
+        media = [
+            item if has_inputs_embeds(chunk) and not item.needs_tower else replace(item, data=b"")
+            for item in core_request.media
+        ]
         core_request = replace(core_request, media=media)
     return replace(chunk, core_request=core_request)
