@@ -56,6 +56,11 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     api_server_count: Annotated[
         int, about("server", "HTTP worker processes that share the port"), Meta(ge=1, le=64)
     ] = 1
+    drain_timeout: Annotated[
+        float,
+        about("server", "how long running requests may take after SIGTERM", "SECONDS"),
+        Meta(gt=0, le=86400),
+    ] = 10.0
     response_store: Annotated[
         Size,
         about("server", "room for responses kept for previous_response_id; 0 keeps none", "SIZE"),

@@ -19,6 +19,8 @@ class PagePool:
 
     def __init__(self, size: int, caching: bool = True, clock: Callable[[], float] = time.time):
         self.size = size
+        self.on_added: Callable[[bytes], None] | None = None
+        self.on_removed: Callable[[bytes], None] | None = None
         self._evictions = 0
         self._caching = caching
         self._clock = clock
@@ -106,6 +108,8 @@ class PagePool:
             self._pages[key], self._keys[page], self._scores[page] = page, key, score
             self._tenants[page], self._parents[page] = tenant, parent
             self._count_child(parent, 1)
+            if self.on_added:
+                self.on_added(key)
         self.touch(key, score, hint)
         return self._pages[key]
 
@@ -159,6 +163,8 @@ class PagePool:
         page = self._pages.pop(key)
         self._keys[page] = None
         self._count_child(self._parents[page], -1)
+        if self.on_removed:
+            self.on_removed(key)
         if not self._ref_counts[page]:
             self._free.append(page)
 

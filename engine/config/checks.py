@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from engine.config.settings import EngineConfig, EplbConfig
+from engine.config.settings import EngineConfig, EplbConfig, KVEventsConfig
 from engine.config.values import read_cipher, remote_url
 from engine.errors import EngineError, InvalidRequest
 from engine.validation import checked
@@ -24,6 +24,7 @@ def make_config(**settings: Any) -> EngineConfig:
     _check_context_parallel(config)
     _check_replicas(config)
     _check_tower(config)
+    checked_settings(config.kv_events_config or {}, KVEventsConfig, "kv_events_config: ")
     read_cipher(config.cache_key_file)
     if config.remote_cache:
         remote_url(config.remote_cache)

@@ -24,6 +24,22 @@ class EplbConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     step_interval: Count = 3000
 
 
+Endpoint = Annotated[str, Meta(pattern=r"^(tcp://.+:\d+|ipc://.+)$")]
+
+
+class KVEventsConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """vLLM's fields. We have no queue for `max_queue_size` to bound."""
+
+    enable_kv_cache_events: bool = True
+    publisher: Literal["zmq"] = "zmq"
+    endpoint: Endpoint = "tcp://*:5557"
+    replay_endpoint: Endpoint | None = None
+    topic: str = ""
+    buffer_steps: Annotated[int, Meta(ge=1, le=10**7)] = 10_000
+    hwm: Count = 100_000
+    max_queue_size: Count = 100_000
+
+
 class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     model: str
 
@@ -182,6 +198,9 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     otlp_traces_endpoint: Annotated[
         str | None, about("metrics", "an OpenTelemetry collector to send traces to", "URL")
     ] = None
+    kv_events_config: Annotated[
+        dict[str, Any] | None, about("metrics", "where to publish vLLM's KV events, for a router")
+    ] = None
 
     language_model_only: Annotated[
         bool, about("images", "do not load the vision or audio tower, and refuse its input")
@@ -316,6 +335,13 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     @property
     def eplb(self) -> EplbConfig | None:
         return checked(self.eplb_config or {}, EplbConfig) if self.enable_eplb else None
+
+    @property
+    def kv_events(self) -> KVEventsConfig | None:
+        events = checked(self.kv_events_config or {}, KVEventsConfig)
+        return (
+            events if self.kv_events_config is not None and events.enable_kv_cache_events else None
+        )
 
     @property
     def has_peers(self) -> bool:

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from engine.core.encoder_core import run_encoder_core
+from engine.core.event_publisher import publishing_events
+from engine.core.prefill_times import keep_prefill_time
 from engine.core.ranks.leader import Leader
 from engine.core.speech_core import run_speech_core
 from engine.core.worker_actors import Worker, load_model, open_worker
@@ -49,13 +51,15 @@ async def _serve(
     config, limits, root = start.config, loaded.limits, loaded.control.root
     sizes = limits.page_size, tiers.page_bytes, tiers.capacities
     cache = PrefixCache(root, *sizes, tier_actor, group=loaded.model_info.cache_group)
+    keep_prefill_time(cache.metrics, config, root, loaded.summary)
     budget = limits.max_sequences, limits.max_tokens, config.max_loras
     diffusion = loaded.model_info.diffusion
     kind = partial(BlockScheduler, diffusion) if diffusion else Scheduler
     scheduler = kind(cache, *budget, config.pipeline_depth, loaded.model_info.short_rope)
-    frontend.send(_ready(worker))
-    weights = loaded.control.weights
-    async with asyncio.TaskGroup() as actors:
+    weights, host = loaded.control.weights, tiers.manager.host if tiers.manager else None
+    events = publishing_events(config.kv_events, start.replica.index, cache, host)
+    async with events, asyncio.TaskGroup() as actors:
+        frontend.send(_ready(worker))
         actors.create_task(run_scheduler(scheduler, inbox, frontend, executor, tier_actor, weights))
         await run_worker()
 

@@ -75,7 +75,8 @@ class AdapterRegistry(Adapters):
         if name in self._leases and not replace:
             raise InvalidRequest(f"an adapter named {name!r} is already loaded", "lora_name")
         number = next(self._numbers)
-        await self._commands.execute(m.LoadAdapter(Adapter(number, folder)), "lora_path")
+        adapter = Adapter(number, folder, name=name)
+        await self._commands.execute(m.LoadAdapter(adapter), "lora_path")
         self._leases[name] = lease = AdapterLease(self._commands.worker_state.adapters[number])
         loop = asyncio.get_running_loop()
         weakref.finalize(lease, self._on_lease_dropped, loop, number).atexit = False

@@ -1,6 +1,7 @@
 """Turning the core's outputs for one choice into the deltas that a caller gets."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -82,7 +83,7 @@ class OutputProcessor:
             prompt_logprobs=output.prompt_logprobs,
             finish_reason=finish,
             stop_reason=self._stops.stopped_at or (end.token_id if end else None),
-            usage=self._usage() if finish else None,
+            usage=self._usage() if finish or self._request.running_usage else None,
             weights_version=self.version,
             routed_experts=extra.routed_experts,
         )
@@ -123,9 +124,10 @@ class OutputProcessor:
             cached_tokens_by_tier=self._cache_hit.tokens_by_tier,
             cache_miss_reason=self._cache_hit.miss,
             cache_miss_token=self._cache_hit.miss_token,
-            cache_miss_message=self._miss_message(),
+            cache_miss_message=self._miss_message,
         )
 
+    @cached_property
     def _miss_message(self) -> int | None:
         request, token = self._request, self._cache_hit.miss_token
         if token is None or token < request.virtual_tokens or not (request.chat and self._messages):

@@ -61,6 +61,7 @@ class PrimaryFrontend(Frontend):
         """All counts but the latencies start again from zero when the core is restarted."""
         stats = (await self._query(m.GetStats)).stats
         stats.core_restarts, stats.latencies = self.core_restarts, copy.deepcopy(self.latencies)
+        stats.recent_requests = list(self._actor.recent_requests)
         return stats
 
     async def profile(self, start: bool) -> str | None:

@@ -32,6 +32,8 @@ class ProcessedRequest:
     """Tokens at the prompt's end that are not computed, since a score is read before them."""
     streamed: bool = True
     """If not, tool calls come with the last delta, and their ids can restore all of the reply."""
+    running_usage: bool = False
+    """Every delta has the `usage` so far, and not only the last."""
 
     @property
     def virtual_tokens(self) -> int:

@@ -1,6 +1,7 @@
 """The actor between callers and the core: admission, detokenizing, and replay after a crash."""
 
 import time
+from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,10 +13,12 @@ from engine.errors import EngineError, Overloaded, Unavailable
 from engine.frontend.reply import Reply, with_outputs_joined
 from engine.ipc.mailbox import Address, Mailbox
 from engine.protocol import messages as m
-from engine.protocol.core_output import Output
+from engine.protocol.core_output import CacheHit, Output
 from engine.protocol.latency import Latencies
+from engine.protocol.stats import RecentRequest
 
 _MAX_CRASHES = 2  # a request that was running in this many crashes may be their cause
+_RECENT_REQUESTS = 10
 _RESTARTING = "the engine's core is restarting"
 
 
@@ -46,6 +49,7 @@ class TokenizerActor:
 
     def __init__(self, config: EngineConfig, core: CoreClient) -> None:
         self.latencies = Latencies()
+        self.recent_requests = deque[RecentRequest](maxlen=_RECENT_REQUESTS)
         self.lost_weights = False
         self._config = config
         self._core = core
@@ -142,6 +146,8 @@ class TokenizerActor:
             return
         if not request.output:
             self._queued_tokens -= len(request.message.prompt)
+            if output.cache_hit and request.message.core_request.cache_salt is None:  # or private
+                self._note_recent(request, output.cache_hit, now)
         self.latencies.observe(
             now - request.last_output_time, len(output.tokens), not request.output
         )
@@ -150,6 +156,12 @@ class TokenizerActor:
         request.reply.deliver(output)
         if output.finish_reason:
             self._remove(request_id)
+
+    def _note_recent(self, request: RequestState, hit: CacheHit, now: float) -> None:
+        prompt, waited = len(request.message.prompt), now - request.last_output_time
+        self.recent_requests.append(
+            RecentRequest(time.time(), prompt, hit.tokens_by_tier, hit.miss, hit.miss_token, waited)
+        )
 
     def _on_restart(self, message: m.Closed | m.Ready) -> None:
         self._restarting = isinstance(message, m.Closed)

@@ -21,7 +21,7 @@ class ParentLink(Link):
         self, incoming: Any, inbox: Address[Any], ready: type | None = None, grace: float = 0
     ) -> None:
         super().__init__(incoming, inbox)
-        self._ready_type, self._grace, self._loaded = ready, grace, False
+        self._ready_type, self.grace, self._loaded = ready, grace, False
 
     async def open(self) -> None:
         await self.connect(socket.socket(fileno=int(sys.argv[1])))
@@ -34,9 +34,9 @@ class ParentLink(Link):
         super().send(message)
 
     def connection_lost(self, error: Exception | None) -> None:
-        if not (self._loaded and self._grace):
+        if not (self._loaded and self.grace):
             self.exit(0)
-        asyncio.get_running_loop().call_later(self._grace, self.exit, 1)
+        asyncio.get_running_loop().call_later(self.grace, self.exit, 1)
         super().connection_lost(error)
 
     def exit(self, status: int) -> NoReturn:

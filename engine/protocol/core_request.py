@@ -17,6 +17,8 @@ class Adapter(msgspec.Struct, frozen=True):
     """Of its content, once a core has read it."""
     virtual_tokens: int = 0
     """Those of a prompt adapter. LoRA has none."""
+    name: str = ""
+    """For KV events. It never enters a key."""
 
 
 class LogitsParams(msgspec.Struct, kw_only=True):

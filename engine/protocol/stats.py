@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from engine.protocol.latency import Latencies
-from tiers.pages import DiskStats, MemoryStats, PeerStats, RemoteStats
+from tiers.pages import DiskStats, MemoryStats, MissReason, PeerStats, RemoteStats
 
 
 class ExpertStats(msgspec.Struct):
@@ -17,6 +17,26 @@ class ExpertStats(msgspec.Struct):
     copies: list[int]
     """How many ranks have each expert."""
     tokens_by_rank: list[int]
+
+
+class GroupStats(msgspec.Struct):
+    """One kind of layer memory."""
+
+    held_bytes: int
+    """What running requests use of the device."""
+    recomputed_tokens: int = 0
+    """Those that matched pages of full attention, but that this group could not serve."""
+
+
+class RecentRequest(msgspec.Struct):
+    """How a prompt fared in the cache. It has none of its text."""
+
+    time: float
+    prompt_tokens: int
+    cached_tokens_by_tier: dict[str, int]
+    cache_miss_reason: MissReason | None
+    cache_miss_token: int | None
+    first_token_seconds: float
 
 
 class Stats(msgspec.Struct):
@@ -40,6 +60,8 @@ class Stats(msgspec.Struct):
     pages_to_host: int = 0
     core_restarts: int = 0
     latencies: Latencies | None = None
+    recent_requests: list[RecentRequest] = []
+    cache_groups: dict[str, GroupStats] = {}
     host: MemoryStats | None = None
     disk: DiskStats | None = None
     remote: RemoteStats | None = None

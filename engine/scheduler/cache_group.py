@@ -16,6 +16,8 @@ class CacheGroup:
     count pages, unless they are named as tokens. This base is for models that need nothing else.
     """
 
+    name = ""
+    """What `/stats` calls it."""
     miss_reason: MissReason = "evicted"
     """Given when it cuts a hit short."""
 

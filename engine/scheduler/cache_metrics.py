@@ -1,6 +1,7 @@
 """Counts cache hits and the time that they save, and gives each request its miss reason."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from engine.protocol.core_output import CacheHit
 from engine.protocol.messages import Fetched
@@ -14,6 +15,14 @@ _USUAL_SHORTFALL = 48
 _MAX_BUSY_FACTOR = 8
 """However busy the device is, a request must not wait much longer for a load than it has to."""
 
+_COMPUTE_BOUND_PAGES = 8
+"""A smaller step is bound by memory, so it prices only hits of about its own size."""
+
+
+class StepTime(NamedTuple):
+    num_tokens: int
+    seconds: float
+
 
 class CacheMetrics:
     def __init__(self, page_size: int, tiers: Iterable[Tier]) -> None:
@@ -22,14 +31,23 @@ class CacheMetrics:
         self.saved_seconds = 0.0
         self.seconds_per_page = 0.0
         """What prefill has recently cost, or 0 before it has been measured."""
+        self.largest_step = StepTime(0, 0.0)
+        """It prices hits until then, and may be from before a restart."""
+        self.on_largest_step: Callable[[StepTime], object] = lambda _: None
+        self.recomputed_for_group = 0
+        """Tokens that matched pages of full attention, but that the cache group could not serve."""
         self.ghost_entries = GhostEntries(page_size)
         self._page_size = page_size
         self._unpriced_tokens = 0
 
     def record_step(self, num_tokens: int, seconds: float) -> None:
-        if num_tokens >= 8 * self._page_size:  # a smaller step is bound by memory, not by compute
+        if num_tokens >= max(self._page_size, 2 * self.largest_step.num_tokens):
+            self.largest_step = StepTime(num_tokens, seconds)
+            self.on_largest_step(self.largest_step)
+        if num_tokens >= _COMPUTE_BOUND_PAGES * self._page_size:
             latest, average = seconds * self._page_size / num_tokens, self.seconds_per_page
             self.seconds_per_page = average + (latest - average) / 4 if average else latest
+        if self._unpriced_tokens:
             self._add_saving(0)
 
     def recompute_seconds(self, num_others: int) -> float:
@@ -45,6 +63,7 @@ class CacheMetrics:
         hit = self._record(sequence, tiers, fetched)
         cached = sum(hit.tokens_by_tier.values())
         shortfall = sequence.num_hit_pages * self._page_size - sequence.num_computed_tokens
+        self.recomputed_for_group += max(0, shortfall)
         if shortfall > _USUAL_SHORTFALL:
             hit.miss, hit.miss_token = group_miss, cached
         elif not sequence.needs_prompt_states:
@@ -87,9 +106,13 @@ class CacheMetrics:
     def _add_saving(self, num_tokens: int) -> None:
         """Hits are priced at the current speed. Those before any measurement wait for the first."""
         self._unpriced_tokens += num_tokens
+        timed, seconds = self.largest_step
         if self.seconds_per_page:
-            self.saved_seconds += self._unpriced_tokens / self._page_size * self.seconds_per_page
-            self._unpriced_tokens = 0
+            timed, seconds = self._page_size, self.seconds_per_page
+        elif timed < _COMPUTE_BOUND_PAGES * self._page_size and self._unpriced_tokens > 4 * timed:
+            return
+        self.saved_seconds += self._unpriced_tokens * seconds / max(1, timed)
+        self._unpriced_tokens = 0
 
 
 def _leading_tiers(sequence: Sequence, fetched: Fetched) -> list[str | None]:

@@ -1,7 +1,7 @@
 """Gives sequences their device pages: cached there, fetched from a lower tier, or empty."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import astuple
 from functools import partial
 
@@ -11,6 +11,7 @@ from engine.ipc.mailbox import Address
 from engine.protocol.chunk import Chunk
 from engine.protocol.messages import Fetch, Fetched, FetchGroup, ToTiers
 from engine.protocol.model_info import StateSpec, WindowSpec
+from engine.protocol.stats import GroupStats
 from engine.scheduler.backfill import Backfill
 from engine.scheduler.cache_group import CacheGroup
 from engine.scheduler.cache_metrics import CacheMetrics
@@ -54,6 +55,7 @@ class PrefixCache:
         elif group:
             self.group = StateSnapshots(group, self.pool, page_size, self.connector)
         self.backfill = Backfill(page_size, self.connector, self.metrics)
+        self.on_published: Callable[[Sequence, range], None] | None = None
         self._has_group = group is not None
         self._computing: dict[bytes, Sequence] = {}  # who is computing each unpublished page
         self._fetching_group: dict[Sequence, tuple[Fetched, int, int]] = {}
@@ -61,6 +63,15 @@ class PrefixCache:
     def device_stats(self) -> MemoryStats:
         """In whole pages, however the device splits them."""
         return MemoryStats(*(-(-n // self._parts_per_page) for n in astuple(self.pool.stats())))
+
+    def group_stats(self, running: Collection[Sequence]) -> dict[str, GroupStats]:
+        part_bytes = self.page_bytes // self._parts_per_page
+        held = len({page for sequence in running for page in sequence.pages})
+        groups = {"full_attention": GroupStats(held * part_bytes)}
+        if self._has_group:
+            own = sum(map(self.group.num_held, running)) * part_bytes
+            groups[self.group.name] = GroupStats(own, self.metrics.recomputed_for_group)
+        return groups
 
     def is_blocked(self, sequence: Sequence) -> bool:
         """Whether another sequence is computing the next page that this one needs."""
@@ -215,6 +226,8 @@ class PrefixCache:
                 sequence.duplicates.append(first)
             self._computing.pop(ref.key, None)
             self.metrics.ghost_entries.add(ref.key, ref.fingerprint)
+        if self.on_published:
+            self.on_published(sequence, pages)
         num_stored = max(sequence.num_hit_pages, sequence.num_stored_pages)
         self.connector.write_through(refs, num_hits=max(0, num_stored - pages.start))
 

@@ -206,6 +206,7 @@ class Scheduler:
             queued=len(self._waiting),
             device=self.cache.device_stats(),
             cached_tokens_by_tier=dict(self.cache.metrics.cached_tokens),
+            cache_groups=self.cache.group_stats(self._running.values()),
             prompt_tokens=self.cache.metrics.prompt_tokens,
             saved_prefill_seconds=self.cache.metrics.saved_seconds,
         )

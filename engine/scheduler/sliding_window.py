@@ -23,6 +23,8 @@ class SlidingWindow(CacheGroup):
     On the device, parts that have slid out of the window stay cached, but are evicted first.
     """
 
+    name = "sliding_window"
+
     def __init__(self, spec: WindowSpec, pool: PagePool, page_size: int) -> None:
         self._spec, self._pool, self._page_size = spec, pool, page_size
         self._held: dict[Sequence, dict[int, Parts]] = {}  # by page index, in order

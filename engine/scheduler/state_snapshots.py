@@ -46,6 +46,7 @@ class StateSnapshots(CacheGroup):
     So every tier stores, checks and evicts it like any other pages.
     """
 
+    name = "recurrent_state"
     miss_reason: MissReason = "no_snapshot"
 
     def __init__(

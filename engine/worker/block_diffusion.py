@@ -50,6 +50,7 @@ def read_diffusion(
         (steps > length, f"dllm_denoising_steps of at most its block of {length}"),
         (min(max_tokens, settings.max_model_len or length) < length, f"room for {length} tokens"),
         (settings.speculate not in ("auto", "off"), "speculate off"),
+        (settings.model_impl == "transformers", "the native model, and model_impl is transformers"),
     ):
         if unmet:
             raise EngineError(f"block diffusion needs {needed}")
@@ -100,7 +101,8 @@ class BlockRunner(ModelRunner):
             params = request.logits_params or LogitsParams()
             # A draw that a pass did not keep must not come again in the next.
             counter = position * self.limits.page_size + chunk.denoising_step
-            uniform = random_bits(*seed_words(request.seed).tolist(), counter) / 2**24
+            low, high = seed_words(request.seed).tolist()
+            uniform = random_bits(low, high, counter) / 2**24
             ints.append((row, 1, request.top_k, 1 + (params.top_logprobs or 0)))
             floats.append((request.temperature, params.min_p, request.top_p, uniform))
         columns = np.array(ints, np.int32).T.copy()

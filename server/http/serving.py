@@ -15,8 +15,6 @@ from server.config import ServerConfig
 from server.http.accepting import BACKLOG, accept_forever
 from server.http.log import RequestLog, http_logger
 
-DRAIN_SECONDS = 10.0
-
 _SHARED_BATCH = 4  # connections that one of several workers takes at once, so that all get some
 
 
@@ -35,7 +33,7 @@ def tls_context(config: ServerConfig) -> ssl.SSLContext | None:
 async def serving(
     app: web.Application, config: ServerConfig, listener: socket.socket
 ) -> AsyncIterator[None]:
-    """Leaving the block closes `listener`, and gives requests `DRAIN_SECONDS` to finish."""
+    """Leaving the block closes `listener`, and gives requests `drain_timeout` to finish."""
     runner = web.AppRunner(
         app,
         handler_cancellation=True,
@@ -43,7 +41,7 @@ async def serving(
         access_log_class=RequestLog,
         logger=http_logger(),
         keepalive_timeout=75,
-        shutdown_timeout=DRAIN_SECONDS / 2,  # aiohttp spends it twice
+        shutdown_timeout=config.drain_timeout / 2,  # aiohttp spends it twice
     )
     await runner.setup()
     gc.freeze()  # or each full collection would walk all of transformers

@@ -12,8 +12,9 @@ from prometheus_client.registry import Collector
 
 from engine.errors import Unavailable
 from engine.frontend.primary import PrimaryFrontend
-from engine.protocol.latency import Histogram
+from engine.protocol.latency import Histogram, Latencies
 from engine.protocol.stats import ReplicaStats, Stats
+from server.metrics.vllm_names import vllm_metrics
 
 CORE_SECONDS = 2.0
 """How long to wait for the core's stats. If it hangs, the other metrics are still served."""
@@ -24,9 +25,9 @@ _COUNTED_BY_DECODE = {
 }
 
 
-async def read_metrics(*frontends: PrimaryFrontend) -> CollectorRegistry:
-    """With several models, every series has a `model` label."""
-    metrics, *others = await asyncio.gather(*map(_of_model, frontends))
+async def read_metrics(*frontends: PrimaryFrontend, vllm: bool = False) -> CollectorRegistry:
+    """With several models, every series has a `model` label. `vllm` adds vLLM's names."""
+    metrics, *others = await asyncio.gather(*(_of_model(one, vllm) for one in frontends))
     if others:
         names = (frontend.model_names[0] for frontend in frontends)
         metrics = _labelled("model", dict(zip(names, [metrics, *others], strict=True)))
@@ -35,7 +36,7 @@ async def read_metrics(*frontends: PrimaryFrontend) -> CollectorRegistry:
     return registry
 
 
-async def _of_model(frontend: PrimaryFrontend) -> list[Metric]:
+async def _of_model(frontend: PrimaryFrontend, vllm: bool) -> list[Metric]:
     stats = None
     with contextlib.suppress(Unavailable, TimeoutError):
         async with asyncio.timeout(CORE_SECONDS):
@@ -45,6 +46,8 @@ async def _of_model(frontend: PrimaryFrontend) -> list[Metric]:
         metrics += _of_replicas(stats.replicas)
     elif stats:
         metrics += [*_of_scheduler(stats), *_of_tiers(stats)]
+    if stats and vllm:
+        metrics += _labelled("model_name", {frontend.model_names[0]: _as_vllm(stats)})
     return metrics
 
 
@@ -62,6 +65,17 @@ def _of_frontend(frontend: PrimaryFrontend, up: bool) -> Iterator[Metric]:
     yield _counter("core_restarts", "Cores that were replaced", frontend.core_restarts)
     yield _histogram("first_token_seconds", "From joining the queue to the first token", first)
     yield _histogram("inter_token_seconds", "From one token of a reply to the next", later)
+
+
+def _as_vllm(stats: Stats) -> list[Metric]:
+    latencies = stats.latencies or Latencies()
+    return [
+        *vllm_metrics(stats),
+        _histogram(
+            "time_to_first_token_seconds", "To the first token", latencies.first_token, "vllm:"
+        ),
+        _histogram("inter_token_latency_seconds", "Between tokens", latencies.inter_token, "vllm:"),
+    ]
 
 
 def _of_replicas(replicas: list[ReplicaStats]) -> list[Metric]:
@@ -172,7 +186,7 @@ _gauge = partial(_family, GaugeMetricFamily)
 _counter = partial(_family, CounterMetricFamily)
 
 
-def _histogram(name: str, meaning: str, waits: Histogram) -> Metric:
+def _histogram(name: str, meaning: str, waits: Histogram, prefix: str = "kvtier_") -> Metric:
     bounds = [*map(str, waits.bounds), "+Inf"]
     buckets = list(zip(bounds, accumulate(waits.counts), strict=True))
-    return HistogramMetricFamily(f"kvtier_{name}", meaning, buckets, waits.seconds)
+    return HistogramMetricFamily(prefix + name, meaning, buckets, waits.seconds)

@@ -16,5 +16,5 @@ class MetricsRoutes:
 
     async def scrape(self, request: web.Request) -> web.Response:
         encode, media = choose_encoder(request.headers.get("Accept", ""))
-        body = encode(await read_metrics(*self._frontends))
+        body = encode(await read_metrics(*self._frontends, vllm=True))
         return web.Response(body=body, headers={"Content-Type": media})

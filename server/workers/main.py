@@ -16,16 +16,17 @@ from engine.ipc.mailbox import Mailbox
 from engine.ipc.parent import ParentLink
 from engine.protocol.messages import Failed
 from server.app import create_worker_app
-from server.http.serving import DRAIN_SECONDS, serving
+from server.http.serving import serving
 from server.workers.forwarding import Forwarder
 from server.workers.messages import StartWorker, WorkerReady
 
 
 async def main() -> None:
     inbox: Mailbox[Any] = Mailbox()
-    primary = ParentLink(StartWorker, inbox, ready=WorkerReady, grace=DRAIN_SECONDS + 1)
+    primary = ParentLink(StartWorker, inbox, ready=WorkerReady)
     await primary.open()
     start, *_ = await inbox.receive()
+    primary.grace = start.config.drain_timeout + 1
     try:
         await _serve(start, primary, inbox)
     except (EngineError, OSError) as error:

@@ -20,7 +20,6 @@ from server.app import create_private_app
 from server.config import ServerConfig
 from server.http.access import is_admin
 from server.http.log import http_logger
-from server.http.serving import DRAIN_SECONDS
 from server.workers.messages import FromWorker, StartWorker, WorkerReady
 
 log = logging.getLogger("kvtier")
@@ -56,7 +55,8 @@ async def serving_by_workers(
         await web.UnixSite(runner, start.http_socket).start()
 
         workers = [_Worker(start) for _ in range(config.api_server_count)]
-        stack.push_async_callback(lambda: asyncio.gather(*(worker.stop() for worker in workers)))
+        grace = config.drain_timeout + 1
+        stack.push_async_callback(lambda: asyncio.gather(*(one.stop(grace) for one in workers)))
         stack.callback(listener.close)
         for failure in await asyncio.gather(*(w.start() for w in workers), return_exceptions=True):
             if failure:
@@ -105,7 +105,7 @@ class _Worker:
                 await asyncio.sleep(_RETRY_SECONDS)
             log.info("The HTTP worker is back")
 
-    async def stop(self, grace: float = DRAIN_SECONDS + 1) -> None:
+    async def stop(self, grace: float) -> None:
         if self._child:
             await self._child.stop(grace)
 

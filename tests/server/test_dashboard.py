@@ -10,8 +10,9 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from server.app import create_app
 from server.config import ServerConfig
+from tests.support.core import slow_steps
 from tests.support.http import Stopped, serve_here
-from tiers.pages import RemoteStats
+from tiers.pages import PeerStats, RemoteStats
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 LINKS = re.compile(r'(?:src=|href=|from |import )"([^"]+)"')
@@ -107,13 +108,16 @@ async def test_a_repeated_prompt_shows_as_a_hit_in_the_chat_the_tiers_and_the_ch
     for expected in (r"^\d+ computed", r"^\d+ from device\d+ computed"):
         await page.click("#new-chat")
         await enter(page, "#prompt", "a long question " * 12)
-        await shown(page, ".sources", expected)
+        await shown(page, "#chat .sources", expected)
         await shown(page, "#send", "Send")
-    reused = (await page.text_content(".sources .device")).split()[0]
+    reused = (await page.text_content("#chat .sources .device")).split()[0]
     await shown(page, "#tiers .device .reused", f"^{reused}$")
     await shown(page, "#tiers .host .share", "Off")
     await shown(page, "#tiers .disk .held", "^[1-9]")
     await shown(page, "#saved", r"^(?!0 )[\d.]+ m?s")
+    await shown(page, "#recent tr", r"from device.*Nothing more could be reused")
+    await shown(page, "#recent tr", r"computedtoken 0Never seen before")
+    assert "long question" not in await page.text_content("#recent")
     await page.locator(".bars .device").wait_for()
     assert await page.locator("#charts article:has(.bars i)").count() == 4
 
@@ -162,3 +166,26 @@ async def test_a_remote_store_has_a_card_if_there_is_one(page, server):
     stats["cached_tokens_by_tier"]["remote"] = 32
     await page.route("**/stats", lambda route: route.fulfill(json=stats))
     await shown(page, "#remote", r"failing[^:]*written48\s*Reused32\s*Not written16")
+
+
+@pytest.mark.full
+async def test_a_reply_that_is_stopped_says_where_its_prompt_came_from(page):
+    await enter(page, "#key", "none")
+    with slow_steps():
+        await enter(page, "#prompt", "Go on and on")
+        await shown(page, "#chat .sources", "computed")
+        await page.click("#send")
+        await shown(page, "#send", "Send")
+    await shown(page, "#chat .sources", "computedfirst token in")
+
+
+@pytest.mark.full
+async def test_peers_and_cache_groups_are_shown_if_there_are_any(page, server):
+    await enter(page, "#key", "none")
+    await shown(page, "#status", "running")
+    assert await page.is_hidden("#peer") and await page.is_hidden("#groups")
+    stats = server.stats() | {"peer": vars(PeerStats(lent_pages=2, faults=1))}
+    stats["cache_groups"]["recurrent_state"] = {"held_bytes": 2048, "recomputed_tokens": 30}
+    await page.route("**/stats", lambda route: route.fulfill(json=stats))
+    await shown(page, "#peer", r"lent32[^:]*Faults1")
+    await shown(page, "#groups tr", "^recurrent state2 KiB30$")

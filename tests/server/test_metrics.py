@@ -1,12 +1,15 @@
 """Metrics, scraped from a real server and pushed to receivers on loopback."""
 
 import asyncio
+import json
 import logging
+import re
 import signal
 import socket
 import time
 import urllib.request
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from aiohttp import web
@@ -20,6 +23,7 @@ from engine.validation import checked
 from server.config import ServerConfig
 from server.metrics import push, reading
 from server.metrics.statsd import StatsD
+from tests.support.core import open_core
 from tests.support.http import answer, serve
 from tests.support.models import prompt
 from tiers.pages import MemoryStats
@@ -92,6 +96,32 @@ def test_the_metrics_agree_with_what_clients_were_told(server):
     assert metrics["inter_token_seconds_bucket:10.0"] == 7 * len(seeds)
     waited = metrics["first_token_seconds_sum"] + metrics["inter_token_seconds_sum"]
     assert metrics["busy_seconds_total"] / 2 < waited < elapsed
+
+    assert metrics["vllm:prefix_cache_hits_total:m"] == sum(reused.values())
+    assert metrics["vllm:generation_tokens_total:m"] == 8 * len(seeds)
+    assert metrics["vllm:num_requests_waiting:m"] == metrics["vllm:kv_cache_usage_perc:m"] == 0
+    assert metrics["vllm:time_to_first_token_seconds_count:m"] == len(seeds)
+    assert metrics["vllm:cache_config_info:16:m:11"] == 1
+    answer(server, prompt(30), cache_salt="private")
+    latest = server.stats()["recent_requests"][-2:]
+    seen = [(one["cache_miss_reason"], one["cached_tokens_by_tier"]["disk"]) for one in latest]
+    assert seen == [("never_seen", 0), (None, 160)]
+
+
+def test_grafanas_panels_ask_only_for_metrics_that_exist(server):
+    dashboard = json.loads((Path(__file__).parents[2] / "examples/grafana.json").read_text())
+    queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+    asked = set(re.findall(r"kvtier_(\w+)", " ".join(queries)))
+    assert len(asked) > 15 and asked <= {name.partition(":")[0] for name in scrape(server)}
+
+
+async def test_a_hit_right_after_a_restart_has_its_price(tiny, tmp_path):
+    saved = []
+    for _ in range(2):
+        async with open_core(tiny, disk_cache_dir=tmp_path) as core:
+            await core.generate(prompt(40))
+            saved.append((await core.settle()).saved_prefill_seconds)
+    assert saved[0] == 0 < saved[1]
 
 
 def test_the_flag_starts_the_push(server, statsd):

@@ -110,6 +110,7 @@ def test_each_chunk_can_carry_the_usage_so_far(server):
         chunk = json.loads(line.removeprefix("data: "))
         made += len(chunk["choices"][0]["token_ids"])
         assert chunk["usage"]["completion_tokens"] == made
+        assert "cached_tokens_by_tier" in chunk["usage"]["prompt_tokens_details"]
     assert made == 3
 
 

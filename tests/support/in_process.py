@@ -91,6 +91,8 @@ class _Loop(uvloop.Loop):
 class ServerThread(Server):
     """The same command, on a thread. It has a real socket, and no processes to look at or kill."""
 
+    _terminated = False
+
     def __enter__(self):
         arguments = make_parser().parse_args(self.command[3:])
         self._loop, self._ended, self._log = _Loop(), Future(), io.StringIO()
@@ -111,8 +113,13 @@ class ServerThread(Server):
 
     def __exit__(self, *_):
         with self._undo:
-            self._loop.terminate()
+            if not self._terminated:
+                self.terminate()
             self._ended.result(60)
+
+    def terminate(self):
+        self._terminated = True
+        self._loop.terminate()
 
     @property
     def log(self):

@@ -1,8 +1,9 @@
-// The chat box. Each reply ends with where its prompt came from.
+// The chat box. Below each reply is where its prompt came from.
 
 import { events } from "./api.js";
 import { byId, element } from "./dom.js";
 import { duration } from "./format.js";
+import { promptSources } from "./sources.js";
 
 const [log, prompt, button] = ["messages", "prompt", "send"].map(byId);
 
@@ -47,15 +48,15 @@ async function send() {
 
 async function stream(messages, reply, signal) {
   const [reasoning, text] = reply.children;
-  const body = { messages, stream: true, stream_options: { include_usage: true } };
+  const body = { messages, stream: true, stream_options: { continuous_usage_stats: true } };
   const started = performance.now();
-  let wait;
+  let explained = false;
   for await (const { choices, usage } of events("v1/chat/completions", body, signal)) {
     const delta = choices[0]?.delta ?? {};
     if (delta.reasoning_content) grow(reasoning, delta.reasoning_content);
     if (delta.content) grow(text, delta.content);
-    if (delta.content || delta.reasoning_content) wait ??= (performance.now() - started) / 1000;
-    if (usage) grow(reply, ...origin(usage, wait));
+    if (usage && !explained) grow(reply, origin(usage, (performance.now() - started) / 1000));
+    explained ||= Boolean(usage);
   }
 }
 
@@ -67,15 +68,7 @@ function grow(parent, ...children) {
 }
 
 function origin({ prompt_tokens, prompt_tokens_details: details }, wait) {
-  const computed = prompt_tokens - details.cached_tokens;
-  const split = element("div", "split");
-  const sources = element("div", "sources");
-  for (const [source, tokens] of Object.entries({ ...details.cached_tokens_by_tier, computed })) {
-    if (!tokens) continue;
-    split.appendChild(element("i", source)).style.flexGrow = tokens;
-    const label = source === "computed" ? source : `from ${source}`;
-    sources.append(element("span", `dot ${source}`, `${tokens} ${label}`));
-  }
-  if (wait) sources.append(element("span", "", `first token in ${duration(wait)}`));
-  return [split, sources];
+  const shown = promptSources(prompt_tokens, details.cached_tokens_by_tier);
+  shown.lastChild.append(element("span", "", `first token in ${duration(wait)}`));
+  return shown;
 }

@@ -4,6 +4,7 @@ import { Refusal, get, hasKey, setKey } from "./api.js";
 import { showCharts } from "./charts.js";
 import "./chat.js";
 import { byId } from "./dom.js";
+import { showRecent } from "./recent.js";
 import { showReplicas } from "./replicas.js";
 import { showTiers } from "./tiers.js";
 
@@ -34,6 +35,7 @@ async function poll() {
   showTiers(stats);
   showReplicas(stats.replicas);
   showCharts(stats);
+  showRecent(stats.recent_requests);
 }
 
 for (;;) {

@@ -1,6 +1,6 @@
 // The tiers, and what they have saved.
 
-import { byId, fill, fromTemplate } from "./dom.js";
+import { byId, element, fill, fromTemplate } from "./dom.js";
 import { bytes, count, duration, percent } from "./format.js";
 
 const TIERS = ["device", "host", "disk"];
@@ -19,6 +19,8 @@ byId("tiers").prepend(...cards);
 export function showTiers(stats) {
   TIERS.forEach((name, index) => showTier(cards[index], name, stats));
   showRemote(stats);
+  showPeer(stats);
+  showGroups(stats.cache_groups);
   const reused = reusedTokens(stats);
   // Savings have no price until the server has timed a prefill.
   const priced = stats.saved_prefill_seconds || !reused;
@@ -39,6 +41,27 @@ function showRemote({ remote, cached_tokens_by_tier, page_tokens, page_bytes }) 
     reused: count(cached_tokens_by_tier.remote),
     skipped: count(remote.skipped_pages * page_tokens),
   });
+}
+
+function showPeer({ peer, cached_tokens_by_tier, page_tokens, page_bytes }) {
+  byId("peer").hidden = !peer;
+  if (!peer) return;
+  fill(byId("peer"), {
+    size: `${bytes(peer.loaded_pages * page_bytes)} read from other replicas`,
+    lent: count(peer.lent_pages * page_tokens),
+    reused: count(cached_tokens_by_tier.peer),
+    faults: count(peer.faults),
+  });
+}
+
+// A model with only full attention has one group, which the device's card already describes.
+function showGroups(groups) {
+  const rows = Object.entries(groups).map(([name, { held_bytes, recomputed_tokens }]) => {
+    const cells = [name.replaceAll("_", " "), bytes(held_bytes), count(recomputed_tokens)];
+    return element("tr", "", ...cells.map((text) => element("td", "", text)));
+  });
+  byId("groups").hidden = rows.length < 2;
+  byId("groups").querySelector("tbody").replaceChildren(...rows);
 }
 
 function showTier(card, name, stats) {

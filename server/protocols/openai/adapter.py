@@ -4,6 +4,7 @@ import contextlib
 import time
 import uuid
 from collections.abc import AsyncGenerator
+from dataclasses import replace
 
 import msgspec
 
@@ -72,7 +73,9 @@ class OpenAIAdapter:
     async def events(self) -> AsyncGenerator[Json, None]:
         head, ends = self._head | {"object": self._kind.chunk_object}, {}
         options = self._request.stream_options or StreamOptions()
-        async with contextlib.aclosing(self._frontend.stream(*self.requests)) as deltas:
+        running = bool(options.continuous_usage_stats)
+        requests = (replace(request, running_usage=running) for request in self.requests)
+        async with contextlib.aclosing(self._frontend.stream(*requests)) as deltas:
             async for delta in deltas:
                 ends[delta.index], head["system_fingerprint"] = delta, delta.weights_version
                 choice = self._choices[delta.index]
@@ -80,8 +83,8 @@ class OpenAIAdapter:
                     await _written(choice, delta) if choice.is_heavy(delta) else choice.write(delta)
                 )
                 chunk = head | {"choices": [written]}
-                if options.continuous_usage_stats:
-                    chunk["usage"] = choice.usage_so_far()
+                if running:
+                    chunk["usage"] = usage([delta])
                 yield chunk
         if options.include_usage:
             total = usage([ends[index] for index in sorted(ends)], self._request.n)

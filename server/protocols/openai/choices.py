@@ -30,7 +30,6 @@ class ChoiceWriter(ABC):
         self._tokenizer = tokenizer
         self._index = index
         self._first = True
-        self._tokens = 0
         self._has_functions = bool(getattr(request, "functions", None))
 
     def is_heavy(self, delta: Delta) -> bool:
@@ -38,14 +37,7 @@ class ChoiceWriter(ABC):
         echoes = self._first and getattr(self._request, "echo", False)
         return echoes or len(delta.logprobs) + len(delta.prompt_logprobs) > _LIGHT_TOKENS
 
-    def usage_so_far(self) -> Json:
-        processed = self._processed
-        read = processed.virtual_tokens + len(processed.prompt) + len(processed.healed or ())
-        made = self._tokens
-        return {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
-
     def write(self, delta: Delta) -> Json:
-        self._tokens += len(delta.token_ids)
         choice = {
             "index": self._index,
             **self._content(delta),
