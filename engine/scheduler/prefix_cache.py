@@ -120,7 +120,7 @@ class PrefixCache:
         if self.connector.has_tiers and end < missing.stop:
             refs = page_refs(sequence, missing, sequence.pages.__getitem__)
             probes = self.group.probes(sequence, range(end, missing.stop))
-            cost = self.metrics.recompute_seconds(num_busy)
+            cost = 0 if _awaits_tower(sequence) else self.metrics.recompute_seconds(num_busy)
             fetch = Fetch(sequence.request_id, refs, cost, probes)
             fetch.may_split = self._may_split(sequence)
             fetch.prompt = fingerprints.of_prompt(sequence.tokens, missing.stop)
@@ -192,9 +192,8 @@ class PrefixCache:
         self._computing = {key: by for key, by in self._computing.items() if by.cacheable}
 
     def _may_split(self, sequence: Sequence) -> bool:
-        """A group's memory cannot skip pages, and a chunk cannot end inside some images."""
-        media = sequence.core_request.media
-        return not (self._has_group or any(item.bidirectional for item in media))
+        """A group's memory cannot skip pages."""
+        return not (self._has_group or _awaits_tower(sequence))
 
     def _end_group_fetch(
         self, sequence: Sequence, result: Fetched, end: int, succeeded: bool
@@ -235,3 +234,9 @@ class PrefixCache:
         for key in sequence.page_hashes.keys[sequence.num_published_pages :]:
             if self._computing.get(key) is sequence:
                 del self._computing[key]
+
+
+def _awaits_tower(sequence: Sequence) -> bool:
+    """If so, stored pages are always loaded: a prefill's price does not include the tower."""
+    start = sequence.num_computed_tokens
+    return any(item.needs_tower and item.end > start for item in sequence.core_request.media)
