@@ -1,6 +1,7 @@
 """A worker: one device's model and cache tiers, and the two actors that run them."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
@@ -8,11 +9,12 @@ from typing import Any, NamedTuple
 from engine.core.tier_actor import TierActor
 from engine.core.tier_setup import Tiers, open_tiers
 from engine.errors import EngineError
-from engine.ipc.mailbox import Address, Mailbox
+from engine.ipc.mailbox import Address, Handler, Mailbox
 from engine.models.shard import UNSHARDED, Shard
 from engine.protocol import messages as m
 from engine.worker.executor import Executor
 from engine.worker.startup import LoadedWorker, loading_errors
+from engine.worker.tower_runner import TowerRunner
 
 
 class Worker(NamedTuple):
@@ -48,21 +50,28 @@ async def open_worker(
     tiers = await open_tiers(start.config, loaded, shard)
     loaded.seconds["tiers"] = time.perf_counter() - started
     executor_inbox, tier_inbox = Mailbox[m.ToExecutor](), Mailbox[m.ToTiers]()
+    plans: Address[m.ToExecutor] = executor_inbox
+    results, closing = scheduler, contextlib.ExitStack()
+    if loaded.tower:
+        tower = TowerRunner(loaded.tower, loaded.runner, start.config, executor_inbox, scheduler)
+        plans, results = Handler(tower.to_executor), Handler(tower.to_scheduler)
+        closing.callback(tower.close)
 
     async def run() -> None:
         executor = make_executor(
-            loaded.runner, loaded.control, scheduler, frontend, loaded.speculator
+            loaded.runner, loaded.control, results, frontend, loaded.speculator
         )
         # Ranks would each choose their own way to load a hit, so they load it before its step.
         arrivals = loaded.runner.arrivals if start.config.devices_per_replica == 1 else None
         tier_actor = TierActor(
             tiers.manager, scheduler, frontend, start.replica, arrivals, tiers.draft_cache
         )
-        async with asyncio.TaskGroup() as actors:
-            executing = actors.create_task(executor.run(executor_inbox))
-            await tier_actor.run(tier_inbox)
-            executing.cancel()
+        with closing:
+            async with asyncio.TaskGroup() as actors:
+                executing = actors.create_task(executor.run(executor_inbox))
+                await tier_actor.run(tier_inbox)
+                executing.cancel()
         if loaded.tower:
             await asyncio.to_thread(loaded.tower.flush)
 
-    return Worker(loaded, tiers, executor_inbox, tier_inbox, run)
+    return Worker(loaded, tiers, plans, tier_inbox, run)

@@ -72,9 +72,9 @@ class Decoder(Model):
         if inputs.lora_slots is not None:
             loras = ops.group(inputs.lora_slots, self._adapter_slots)
         ropes = self.rope_inputs(inputs)
-        for index, layer in enumerate(self._layers, self._first_layer):
-            if index and inputs.inputs_embeds:
-                self._add_deepstack(residual, *inputs.inputs_embeds, index)
+        for layer in self._layers:
+            if layer.index and inputs.inputs_embeds:
+                self._add_deepstack(residual, *inputs.inputs_embeds, layer.index)
             self._show(layer.index, residual, hidden)
             logits_indices = inputs.logits_indices if layer is self._last_layer else None
             rope = ropes[-1 if layer.windowed else 0]
@@ -113,7 +113,6 @@ class Decoder(Model):
         shared = arch.indexer.shared_layers if arch.indexer else ()
         starts = [*(index for index in range(count) if index not in shared), count]
         own = self._shard.layers(len(starts) - 1)
-        self._first_layer = starts[own.start]
         return [DecoderLayer(arch, loader, i) for i in range(starts[own.start], starts[own.stop])]
 
     def _rope_table(self, rope: Rope, head_dim: int, context: int) -> Tensor:

@@ -13,7 +13,7 @@ from transformers import CONFIG_MAPPING, AutoModel
 from engine.errors import EngineError
 from engine.models.checkpoint import Checkpoint
 from engine.models.config import ModelConfig
-from engine.models.transformers_backend.empty_weights import load_tensor, without_weights
+from engine.models.transformers_backend.empty_weights import load_tensor, replace, without_weights
 from engine.models.weight_loader import WeightLoader
 from engine.multimodal.decoding import decode
 from engine.multimodal.layouts import (
@@ -24,8 +24,9 @@ from engine.multimodal.layouts import (
     QwenLayout,
     layout_of,
 )
+from engine.multimodal.placement import TowerPlacement
+from engine.multimodal.quantized import QuantizedWeight, linears_in_layers
 from engine.protocol.core_request import Media
-from engine_kernels.ops import Ops
 
 
 class Encoder(ABC):
@@ -37,14 +38,16 @@ class Encoder(ABC):
     bidirectional_span = 0
     """The most tokens of an image that attend to each other in the decoder."""
 
-    def __init__(self, ops: Ops) -> None:
+    def __init__(self, placement: TowerPlacement) -> None:
+        self.placement, ops = placement, placement.ops
         self._where: dict[str, Any] = {"device": ops.device, "dtype": ops.activation_dtype}
 
     @property
     def size(self) -> int:
-        """The bytes that `load` will take."""
+        """The least bytes that `load` will take from the decoder's device."""
         count = sum(weight.numel() for module in self.modules for weight in module.parameters())
-        return count * self._where["dtype"].itemsize
+        size = count // 2 if self.placement.quantization else count * self._where["dtype"].itemsize
+        return size * self.placement.shares_device
 
     def check_stored(self, checkpoint: Checkpoint, prefixes: tuple[str, ...]) -> None:
         """Refuse, before anything is loaded, a tower that is incomplete or quantized."""
@@ -59,10 +62,16 @@ class Encoder(ABC):
             raise EngineError(f"the tensor {odd[0]!r} is {state}")
 
     def load(self, loader: WeightLoader, prefixes: tuple[str, ...]) -> None:
-        for module, prefix in self._with_prefixes(loader.checkpoint, prefixes):
-            for name in module.state_dict():
-                load_tensor(loader, module, name, prefix + name, self._where["dtype"])
-            module.to(self._where["device"]).eval()
+        if not self.placement.on_this_rank:
+            return
+        loader = loader.on(self.placement.ops)
+        with self.placement.as_current_device():
+            for module, prefix in self._with_prefixes(loader.checkpoint, prefixes):
+                if method := self.placement.quantization:
+                    _quantize(loader, method, module, prefix)
+                for name in module.state_dict():
+                    load_tensor(loader, module, name, prefix + name, self._where["dtype"])
+                module.to(self._where["device"]).eval()
 
     def _with_prefixes(
         self, checkpoint: Checkpoint, prefixes: tuple[str, ...]
@@ -81,15 +90,25 @@ class Encoder(ABC):
         """Encode a dummy image of at most `tokens` tokens, to measure peak memory."""
 
 
+def _quantize(loader: WeightLoader, method: str, module: nn.Module, prefix: str) -> None:
+    by_shape = {}
+    for name, linear in linears_in_layers(module):
+        weight = QuantizedWeight(loader, method, prefix + name, linear.weight.shape)
+        replace(module, f"{name}.weight", weight)
+        by_shape[weight.shape] = weight
+    for weight in by_shape.values():
+        weight.warm_up()
+
+
 class Idefics3Encoder(Encoder):
     """It also serves SmolVLM, whose classes are copies of Idefics3's."""
 
-    def __init__(self, config: Any, layout: Idefics3Layout, ops: Ops) -> None:
+    def __init__(self, config: Any, layout: Idefics3Layout, placement: TowerPlacement) -> None:
         # Each family is slow to import.
         from transformers.models.idefics3 import image_processing_pil_idefics3 as processing
         from transformers.models.idefics3 import modeling_idefics3 as modeling
 
-        super().__init__(ops)
+        super().__init__(placement)
         self._tile = layout.tile
         self._processor = processing.Idefics3ImageProcessorPil(**copy.deepcopy(layout.settings))
         tower = modeling.Idefics3VisionTransformer._from_config(config.vision_config)
@@ -112,11 +131,11 @@ class Idefics3Encoder(Encoder):
 
 
 class QwenEncoder(Encoder):
-    def __init__(self, config: Any, layout: QwenLayout, ops: Ops) -> None:
+    def __init__(self, config: Any, layout: QwenLayout, placement: TowerPlacement) -> None:
         # Each family is slow to import.
         from transformers.models.qwen2_vl import image_processing_pil_qwen2_vl as processing
 
-        super().__init__(ops)
+        super().__init__(placement)
         self._layout, self._shape = layout, config.vision_config
         if layout.cell != self._shape.patch_size * self._shape.spatial_merge_size:
             raise ValueError("the processor's patch_size and merge_size are not the tower's")
@@ -146,12 +165,12 @@ class QwenEncoder(Encoder):
 
 
 class Gemma3Encoder(Encoder):
-    def __init__(self, config: Any, layout: Gemma3Layout, ops: Ops) -> None:
+    def __init__(self, config: Any, layout: Gemma3Layout, placement: TowerPlacement) -> None:
         # Each family is slow to import.
         from transformers.models.gemma3 import image_processing_pil_gemma3 as processing
         from transformers.models.gemma3 import modeling_gemma3 as modeling
 
-        super().__init__(ops)
+        super().__init__(placement)
         self.bidirectional_span, self._side = layout.max_tokens, config.vision_config.image_size
         self._processor = processing.Gemma3ImageProcessorPil(**copy.deepcopy(layout.settings))
         tower = AutoModel.from_config(config.vision_config)
@@ -170,12 +189,12 @@ class Gemma3Encoder(Encoder):
 
 
 class Gemma4Encoder(Encoder):
-    def __init__(self, config: Any, layout: Gemma4Layout, ops: Ops) -> None:
+    def __init__(self, config: Any, layout: Gemma4Layout, placement: TowerPlacement) -> None:
         # Each family is slow to import.
         from transformers.models.gemma4 import image_processing_pil_gemma4 as processing
         from transformers.models.gemma4 import modeling_gemma4 as modeling
 
-        super().__init__(ops)
+        super().__init__(placement)
         self._layout, self._shape = layout, config.vision_config
         if layout.cell != self._shape.patch_size * self._shape.pooling_kernel_size:
             raise ValueError(
@@ -207,7 +226,7 @@ class Gemma4Encoder(Encoder):
         return embedder(tower(patches, places).last_hidden_state)
 
 
-_ENCODERS: dict[type[ImageLayout], Callable[[Any, Any, Ops], Encoder]] = {
+_ENCODERS: dict[type[ImageLayout], Callable[[Any, Any, TowerPlacement], Encoder]] = {
     Idefics3Layout: Idefics3Encoder,
     QwenLayout: QwenEncoder,
     Gemma3Layout: Gemma3Encoder,
@@ -215,12 +234,12 @@ _ENCODERS: dict[type[ImageLayout], Callable[[Any, Any, Ops], Encoder]] = {
 }
 
 
-def encoder_of(config: ModelConfig, ops: Ops) -> Encoder:
+def encoder_of(config: ModelConfig, placement: TowerPlacement) -> Encoder:
     layout = layout_of(config)
     try:
         parsed = CONFIG_MAPPING[config.fields["model_type"]].from_dict(config.for_transformers())
         with without_weights():
-            return _ENCODERS[type(layout)](parsed, layout, ops)
+            return _ENCODERS[type(layout)](parsed, layout, placement)
     except Exception as error:  # transformers checks a config with errors of many kinds
         cause = " ".join(str(error).split())
         raise config.refusal(f"the vision tower cannot be built: {cause}") from None

@@ -37,6 +37,11 @@ async def run_scheduler(
                 case m.RequestReady(request_id, error):
                     scheduler.abort(request_id)
                     frontend.send(m.Outputs([Output(request_id, [], error=error)]))
+                case m.TowerResult():
+                    if errors := scheduler.on_tower_result(message):
+                        frontend.send(m.Outputs(errors))
+                case m.TowerProgress(seconds):
+                    scheduler.on_tower_progress(seconds)
                 case m.Abort(request_id):
                     scheduler.abort(request_id)
                 case m.ReplyEnded(request_id, called_tool):
@@ -69,6 +74,8 @@ async def run_scheduler(
                     closed = True
         while plan := scheduler.schedule():
             executor.send(plan)
+        if tower_plan := scheduler.schedule_tower():
+            executor.send(tower_plan)
         if finished_ids := scheduler.take_finished_ids():
             executor.send(m.Finished(finished_ids))
         while when_idle and scheduler.idle:

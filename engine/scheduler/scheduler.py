@@ -22,6 +22,7 @@ from engine.scheduler.outputs import append_tokens, check_prompt_logprobs, fail
 from engine.scheduler.prefetcher import Prefetcher
 from engine.scheduler.prefix_cache import PrefixCache
 from engine.scheduler.sequence import Sequence
+from engine.scheduler.tower_scheduler import TowerScheduler
 from engine.scheduler.waiting_queue import WaitingQueue, queue_time
 from tiers.pages import is_erased
 
@@ -53,6 +54,7 @@ class Scheduler:
         # A running sequence that has not finished is in one of these two.
         self._prefilling: dict[int, Sequence] = {}
         self._decoding = DecodeBatch(cache, pp)
+        self._tower = TowerScheduler(max_num_batched_tokens)
         self._free_indices = list(reversed(range(max_num_seqs)))
         self._prefetcher = Prefetcher(cache, self._waiting, self._running)
         self._finished_ids: list[int] = []
@@ -117,6 +119,17 @@ class Scheduler:
         self.cache.backfill.on_fetched(sequence, result)
         self._free_if_done(sequence)
 
+    def on_tower_result(self, result: m.TowerResult) -> list[Output]:
+        """Returns the error of a request that it fails."""
+        if not ((sequence := self._tower.on_result(result)) and result.error):
+            return []
+        outputs = fail(sequence, result.error)
+        self._free_if_done(sequence)
+        return outputs
+
+    def on_tower_progress(self, seconds: float) -> None:
+        self._totals.tower_seconds += seconds
+
     def reset_prefix_cache(self, tenant: bytes | None = None) -> None:
         """Running requests, or those of one tenant, finish but publish no more pages."""
         for sequence in self._running.values():
@@ -130,7 +143,7 @@ class Scheduler:
         while True:
             if len(self._steps_in_flight) == self._max_steps_in_flight:
                 return None
-            ready = [s for s in self._prefilling.values() if not s.waiting_for_fetch]
+            ready = [s for s in self._prefilling.values() if self._can_prefill(s)]
             reserved = self._reserve_for(ready[0]) if ready else 0
             decodes = self._decoding.schedulable(self._token_budget - reserved)
             if self._decoding.allocate_slots(decodes):
@@ -148,6 +161,10 @@ class Scheduler:
             self._totals.preemptions += 1
             if not self._running:  # otherwise the others must first take the pages that it freed
                 self._admit()
+
+    def schedule_tower(self) -> m.TowerPlan | None:
+        """Call this after `schedule`, which admits requests and uses up embeddings."""
+        return self._tower.plan(self._prefilling.values(), self._admission.step_cost.per_token)
 
     def update_from_output(
         self, result: m.StepResult, frontend: Address[m.Outputs] | None = None
@@ -197,7 +214,8 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
-        return not (self._waiting or self._running or self.cache.connector.num_stores_in_flight)
+        busy = self._waiting or self._running or self.cache.connector.num_stores_in_flight
+        return not busy and self._tower.idle
 
     def stats(self) -> Stats:
         return replace(
@@ -231,6 +249,9 @@ class Scheduler:
             self._dequeue(sequence)
         self._prefetcher.update()
 
+    def _can_prefill(self, sequence: Sequence) -> bool:
+        return not sequence.waiting_for_fetch and self._tower.can_go_on(sequence)
+
     def _count_busy(self) -> int:
         """The running requests that want the device's time."""
         return len(self._running) - sum(s.waiting_for_fetch for s in self._prefilling.values())
@@ -256,7 +277,8 @@ class Scheduler:
         return sorted(prefills, key=lambda pair: pair[1])
 
     def _fit_chunk(self, sequence: Sequence, budget: int) -> int:
-        wanted = whole_spans(sequence, min(sequence.num_new_tokens, budget))
+        wanted = self._tower.fit_chunk(sequence, min(sequence.num_new_tokens, budget))
+        wanted = whole_spans(sequence, wanted)
         return whole_spans(sequence, self.cache.fit_chunk(sequence, wanted))
 
     def _plan(self, decodes: list[Sequence], prefills: list[tuple[Sequence, int]]) -> m.StepPlan:
@@ -265,6 +287,7 @@ class Scheduler:
             sequence.num_steps_in_flight += 1
         chunks = [(sequence, sequence.schedule_chunk(count)) for sequence, count in prefills]
         for sequence, chunk in chunks:
+            self._tower.on_scheduled(sequence, chunk)
             self.cache.on_scheduled(sequence, chunk)
             if chunk.do_sample:
                 self._decoding.add(self._prefilling.pop(sequence.request_id))
@@ -330,5 +353,6 @@ class Scheduler:
         self._decoding.discard(sequence)
 
     def _free(self, sequence: Sequence) -> None:
+        self._tower.free(sequence)
         self.cache.free(self._running.pop(sequence.request_id))
         self._free_indices.append(sequence.request_index)

@@ -1,6 +1,7 @@
-"""Embeddings that replace tokens: those of images, of prompt adapters, and `prompt_embeds`."""
+"""Embeddings that replace tokens: those of a tower, of prompt adapters, and `prompt_embeds`."""
 
 import logging
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -22,21 +23,22 @@ def has_inputs_embeds(chunk: Chunk) -> bool:
 
 
 class InputsEmbeds:
-    """Embeds only the tokens that a step computes, so an image in cached pages is never encoded."""
+    """A tower's embeddings come with the chunk, so no step waits for a tower or for the disk."""
 
     def __init__(self, device: Device, bundle: ModelBundle, lora_manager: LoRAManager) -> None:
         self._device, self._lora_manager = device, lora_manager
-        self._hidden_size, self._tower = bundle.model.hidden_size, bundle.tower
-        self._width = self._tower.width if self._tower else self._hidden_size
+        self._hidden_size = bundle.model.hidden_size
+        self._width = bundle.tower.width if bundle.tower else self._hidden_size
 
     def gather(self, layout: BatchLayout, errors: dict[int, str]) -> tuple[Tensor, Tensor] | None:
         """The step's rows and their embeddings. A request that fails is named in `errors`."""
         found: list[tuple[np.ndarray, Tensor]] = []
         for row, chunk in layout.chunk_rows:
             if has_inputs_embeds(chunk) and chunk.request_id not in errors:
+                shift = layout.first_token(row) - chunk.start
                 try:
-                    found += self._within(chunk, layout.first_token(row))
-                except Exception as error:  # a tower is someone else's code, and may raise anything
+                    found += [self._place(at + shift, rows) for at, rows in self._within(chunk)]
+                except Exception as error:  # so that it fails only this request
                     log.exception("A prompt could not be embedded")
                     errors[chunk.request_id] = f"the prompt could not be embedded: {error}"
         if not found:
@@ -59,30 +61,33 @@ class InputsEmbeds:
             ahead[end - count : end] = np.arange(count)[::-1]
         return self._device.upload(ahead)
 
-    def _within(self, chunk: Chunk, first_row: int) -> list[tuple[np.ndarray, Tensor]]:
-        found, ops, end = [], self._device.ops, chunk.start + len(chunk.tokens)
+    def _within(self, chunk: Chunk) -> Iterator[tuple[int, Tensor]]:
+        """Each run of embeddings in the chunk, with its first position."""
+        dtype, end = self._device.ops.activation_dtype, chunk.start + len(chunk.tokens)
+        for part in chunk.embedded:
+            yield (
+                part.start,
+                torch.frombuffer(bytearray(part.data), dtype=dtype).view(part.count, -1),
+            )
         for media in chunk.core_request.media:
-            if media.end <= chunk.start or end <= media.spans[0][0]:
-                continue
-            spans = [np.arange(s, s + n, dtype=np.int32) for s, n in media.spans]
-            positions = np.concatenate(spans)
-            first, last = positions.searchsorted([chunk.start, end]).tolist()
-            if first == last:  # the chunk lies between two of its spans
-                continue
-            embeddings = self._embed(media, chunk, first, last)
-            width = self._width if media.kind == "image" else self._hidden_size
-            if embeddings.shape != (last - first, width):
-                raise ValueError(f"{tuple(embeddings.shape)} values for {last - first} tokens")
-            values = embeddings.to(ops.device, ops.activation_dtype)
-            values = F.pad(values, (0, self._width - width))  # only images have deepstack features
-            found.append((positions[first:last] + (first_row - chunk.start), values))
-        return found
+            before = 0
+            for start, count in () if media.needs_tower else media.spans:
+                first, last = max(0, chunk.start - start), min(count, end - start)
+                if first < last:
+                    rows = self._given(media, chunk)[before + first : before + last]
+                    if rows.shape != (last - first, self._hidden_size):
+                        raise ValueError(f"{tuple(rows.shape)} values for {last - first} tokens")
+                    yield start + first, rows
+                before += count
 
-    def _embed(self, media: Media, chunk: Chunk, first: int, last: int) -> Tensor:
-        if media.kind in ("image", "audio") and self._tower:
-            with self._device.all_threads():
-                return self._tower.embed(media, first, last, chunk.core_request)
+    def _given(self, media: Media, chunk: Chunk) -> Tensor:
         if media.kind == "adapter" and chunk.core_request.adapter:
-            return self._lora_manager.prompt_of(chunk.core_request.adapter)[first:last]
+            return self._lora_manager.prompt_of(chunk.core_request.adapter)
         values = torch.frombuffer(bytearray(media.data), dtype=torch.float32)
-        return values.view(-1, self._hidden_size)[first:last]
+        return values.view(-1, self._hidden_size)
+
+    def _place(self, first_row: int, embeddings: Tensor) -> tuple[np.ndarray, Tensor]:
+        ops, (count, width) = self._device.ops, embeddings.shape
+        values = embeddings.to(ops.device, ops.activation_dtype)
+        values = F.pad(values, (0, self._width - width))  # only images have deepstack features
+        return np.arange(first_row, first_row + count, dtype=np.int32), values

@@ -21,6 +21,7 @@ from engine.models.quantization import Quantizer
 from engine.models.shard import UNSHARDED, Shard
 from engine.models.vision_families import VisionFamily, WeightPrefixes, family_of, find_prefixes
 from engine.models.weight_loader import WeightLoader
+from engine.multimodal.placement import place_tower
 from engine.multimodal.tower import CachedTower
 from engine.protocol.diffusion import BlockDiffusion
 from engine.protocol.model_info import EmbeddingInfo
@@ -135,29 +136,24 @@ class ModelLoader:
         return bundle._replace(tower=tower, optional_tower=prefixes, image_span=span)
 
     def _servable_encoder(self, checkpoint: Checkpoint, prefixes: tuple[str, ...]) -> "Encoder":
-        if self.shard.world_size > 1:
-            raise EngineError("that needs a tp and a pp of 1")
         if not any(name.startswith(prefixes) for name in checkpoint.files):
             raise EngineError("no weights were given for it")
         from engine.multimodal.encoders import encoder_of  # transformers is slow to import
 
-        encoder = encoder_of(self.config, self.ops)
+        encoder = encoder_of(self.config, place_tower(self.settings, self.ops, self.shard))
         encoder.check_stored(checkpoint, prefixes)
         return encoder
 
     def _native_with_vision(
         self, family: VisionFamily, arch: Architecture, length: int, summary: str
     ) -> ModelBundle:
-        if self.shard.world_size > 1:
-            kind = "an audio" if family.hears else "a vision"
-            raise EngineError(f"{kind} tower needs a tp and a pp of 1: set language_model_only")
         # transformers is slow to import.
         if family.hears:
             from engine.multimodal.audio.encoders import audio_encoder_of as encoder_of
         else:
             from engine.multimodal.encoders import encoder_of
 
-        encoder = encoder_of(self.config, self.ops)
+        encoder = encoder_of(self.config, place_tower(self.settings, self.ops, self.shard))
         loader = self.weight_loader(arch.parameters, encoder.size)
         names = find_prefixes(loader.checkpoint.files, family)
         model = self._decoder(arch, loader, length, names)

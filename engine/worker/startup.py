@@ -15,6 +15,7 @@ from engine.errors import EngineError
 from engine.models.config import read_config
 from engine.models.layout import ROUTED_EXPERTS
 from engine.models.shard import UNSHARDED, Shard
+from engine.multimodal.placement import refuse_tower_flags
 from engine.multimodal.tower import CachedTower
 from engine.protocol.messages import STEPS_IN_FLIGHT
 from engine.protocol.model_info import ModelInfo
@@ -73,6 +74,8 @@ def load(
     depth = settings.pipeline_depth
     if diffusion:
         settings, bundle = for_diffusion(settings, bundle, diffusion)
+    if not bundle.tower:
+        refuse_tower_flags(settings, bundle.summary)
     sharing, in_flight = not settings.disable_cascade_attn, max(STEPS_IN_FLIGHT, depth)
     batch = sequences, max(tokens, bundle.image_span)
     limits = BatchLimits(settings.page_size, bundle.length, *batch, sharing, in_flight)
@@ -154,7 +157,7 @@ def _start_runner(bundle: ModelBundle, trial: RunnerConfig, compute: Stream) -> 
     def profile_run() -> ModelRunner:
         runner = warm_up(kind(bundle, trial, compute), trial.limits.max_tokens)
         if bundle.tower:
-            compute(bundle.tower.profile_run).result()
+            bundle.tower.profile_run()  # as in service, its memory is not the compute stream's
         return runner
 
     page_count = _page_count(bundle, trial, trial.device.kv_cache_budget(profile_run))

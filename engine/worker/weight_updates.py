@@ -40,12 +40,17 @@ class WeightUpdater:
 
     @property
     def root(self) -> bytes:
-        """An optional tower's key follows the decoder's, so text has the same pages without it."""
+        """An optional tower's key follows the decoder's, so text has the same pages without it.
+
+        So do the flags that change any tower's output.
+        """
+        flags = self._tower.placement.identity if self._tower else {}
         if not (self._optional_tower and self.digest):
-            return root_key(self._identity | {"weights": self.digest})
+            root = root_key(self._identity | {"weights": self.digest})
+            return root + root_key(flags) if flags else root
         decoder = {n: d for n, d in self._digests.items() if not n.startswith(self._optional_tower)}
         text_root = root_key(self._identity | {"weights": joint_digest(decoder)})
-        return text_root + root_key({"weights": self.digest})
+        return text_root + root_key(flags | {"weights": self.digest})
 
     def invalidate(self) -> None:
         """Count all tensors as missing, so that nothing is served until they are loaded again."""

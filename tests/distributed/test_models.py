@@ -56,7 +56,7 @@ async def test_a_split_qwen_with_a_tower_serves_its_text(tmp_path, layout):
     seer = Seer("qwen3_5", tmp_path)
     async with split_core(tmp_path, layout) as core:
         answer = await core.generate(DOCUMENT, 3)
-        assert not core.ready.result().model.supports_images
+        assert core.ready.result().model.supports_images
     assert logprob_error(seer.model, DOCUMENT, answer) < 0.001
 
 

@@ -16,17 +16,18 @@ from engine.models.transformers_backend.empty_weights import without_weights
 from engine.multimodal.audio.decoding import decode_audio
 from engine.multimodal.audio.layouts import AudioLayout, audio_layout_of
 from engine.multimodal.encoders import Encoder
+from engine.multimodal.placement import TowerPlacement
 from engine.protocol.core_request import Media
 from engine.protocol.speech import FRAMES_PER_POSITION
-from engine_kernels.ops import Ops, ceil_div
+from engine_kernels.ops import ceil_div
 
 
 class AudioEncoder(Encoder):
     projector: str
     """The name of its class in the family's module."""
 
-    def __init__(self, config: Any, layout: AudioLayout, ops: Ops) -> None:
-        super().__init__(ops)
+    def __init__(self, config: Any, layout: AudioLayout, placement: TowerPlacement) -> None:
+        super().__init__(placement)
         self._layout, family = layout, config.model_type
         modeling = import_module(f"transformers.models.{family}.modeling_{family}")
         projector = getattr(modeling, self.projector)(config)
@@ -90,12 +91,12 @@ _ENCODERS: dict[str, type[AudioEncoder]] = {
 }
 
 
-def audio_encoder_of(config: ModelConfig, ops: Ops) -> Encoder:
+def audio_encoder_of(config: ModelConfig, placement: TowerPlacement) -> Encoder:
     layout, family = audio_layout_of(config), config.fields["model_type"]
     try:
         parsed = CONFIG_MAPPING[family].from_dict(config.for_transformers())
         with without_weights():
-            return _ENCODERS[family](parsed, layout, ops)
+            return _ENCODERS[family](parsed, layout, placement)
     except Exception as error:  # transformers checks a config with errors of many kinds
         cause = " ".join(str(error).split())
         raise config.refusal(f"the audio tower cannot be built: {cause}") from None
