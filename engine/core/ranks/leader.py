@@ -13,7 +13,7 @@ from engine.core.ranks.rank import Rank, describe_error
 from engine.core.worker_actors import Worker
 from engine.distributed.balancer import Balancer
 from engine.distributed.collectives import LOOPBACK
-from engine.distributed.lockstep import Lockstep
+from engine.distributed.lockstep import Lockstep, SchedulerLinks
 from engine.distributed.messages import FromRank, RankDone, RankReady, StartRank, StoreEntry
 from engine.distributed.relay import Relay
 from engine.errors import EngineError
@@ -35,6 +35,8 @@ class Leader:
         self._ranks: list[Address[Any]] = [self._rank0]
         self._reports: asyncio.Queue[tuple[int, Any]] = asyncio.Queue()
         self._failed = False
+        self.schedulers: list[SchedulerLinks] = []
+        """Once it is open: if each rank needs a scheduler of its own, their addresses."""
         self._inboxes = [Handler(partial(self._on_message, rank)) for rank in range(self._count)]
 
     @contextlib.asynccontextmanager
@@ -95,14 +97,14 @@ class Leader:
         pages = max(tiers.capacities["device"], tiers.capacities["host"])
         balancer = Balancer(self._count, worker.loaded.limits.page_size, pages)
         lockstep = Lockstep(self._start.config, self._ranks, machines, balancer, frontend)
-        self._relay = lockstep
+        self._relay, self.schedulers = lockstep, lockstep.schedulers
 
         async def run() -> None:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(lockstep.run(inbox))
                 await self._collect_reports()
 
-        return worker._replace(tiers=tiers, run=run, schedulers=lockstep.schedulers)
+        return worker._replace(tiers=tiers, run=run)
 
     async def _collect_reports(self) -> list[Any]:
         """Wait for each rank's `RankReady` or, later, its `RankDone`. Raises the first failure."""
