@@ -9,12 +9,12 @@ from numbers import Integral
 from typing import Any, Self, TypeVar
 
 from msgspec.structs import replace
-from tqdm.auto import tqdm
 
 from engine.api import Engine
 from engine.errors import InvalidRequest, Overloaded, Unavailable
 from engine.frontend.audio.files import Audio
 from engine.frontend.prompts import Prompt
+from engine.models.progress import Progress
 from engine.protocol.chat import Chat
 from engine.protocol.params import SamplingParams
 from engine.protocol.results import Delta, Ranked
@@ -110,7 +110,7 @@ class LLM:
         """The speech in one audio file or in each of a list, given as bytes or as paths."""
         self._check_open()
         clips = list(audio) if isinstance(audio, list | tuple) else [audio]
-        with tqdm(total=len(clips), unit="clip", disable=not use_tqdm) as progress:
+        with Progress(total=len(clips), unit="clip", disable=not use_tqdm) as progress:
             each, call = [params] * len(clips), self._engine.transcribe
             work = _gather(call, clips, each, progress.update, "clip", _MOST_CLIPS_IN_FLIGHT)
             return _run(work, self._loop)
@@ -128,7 +128,7 @@ class LLM:
             replace(one, cache_hint=one.cache_hint or "one_off")
             for one in _params_for_each(params, len(prompts))
         ]
-        with tqdm(total=len(prompts), unit="prompt", disable=not use_tqdm) as progress:
+        with Progress(total=len(prompts), unit="prompt", disable=not use_tqdm) as progress:
             return _run(_gather(call, prompts, each, progress.update), self._loop)
 
 

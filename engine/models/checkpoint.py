@@ -15,10 +15,10 @@ import msgspec
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from tqdm import tqdm
 
 from engine.errors import EngineError
 from engine.models.files import path_of, read_json
+from engine.models.progress import Progress
 from engine_kernels.weights import Weight
 
 FLOATS = torch.bfloat16, torch.float16, torch.float32
@@ -127,8 +127,8 @@ def joint_digest(digests: Mapping[str, bytes]) -> str:
     return hashlib.sha256(b"".join(digests[name] for name in sorted(digests))).hexdigest()
 
 
-def loading_bar(total_bytes: int) -> tqdm:
-    return tqdm(
+def loading_bar(total_bytes: int) -> Progress:
+    return Progress(
         total=total_bytes,
         desc="Loading weights",
         unit="B",

@@ -51,6 +51,8 @@ def locate(
 
     from huggingface_hub import snapshot_download  # slow to import
 
+    from engine.models.progress import Progress
+
     patterns = _SMALL_FILES + _WEIGHTS * weights
     try:
         return Path(
@@ -60,6 +62,7 @@ def locate(
                 cache_dir=download_dir,
                 allow_patterns=patterns,
                 ignore_patterns=_OTHER_FOLDERS,
+                tqdm_class=Progress,
             )
         )
     except Exception as error:

@@ -44,8 +44,6 @@ def _core_launched_ahead() -> contextlib.AbstractContextManager[None]:
 def main() -> None:
     log_to_stderr()
     keep_torch_out()
-    if not os.isatty(2):
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     gc.set_threshold(100_000)  # importing makes many objects, and no garbage
     try:
         with _core_launched_ahead():

@@ -7,11 +7,11 @@ import sys
 from pathlib import Path
 
 import uvloop
-from tqdm import tqdm
 
 from engine.config import EngineConfig
 from engine.errors import EngineError
 from engine.frontend.startup import open_frontend
+from engine.models.progress import Progress
 from server.batch.backlog import Backlog
 from server.batch.lines import read_lines
 from server.batch.output import Output, open_output
@@ -77,8 +77,8 @@ async def _answer(config: EngineConfig, names: list[str], backlog: Backlog, outp
         set_served_names(frontend, names)
         runner = BatchRunner(frontend, names[0], output)
         left = backlog.total - backlog.answered
-        await runner.sort(tqdm(backlog.unanswered(), "sorting", left, unit="line"), backlog)
+        await runner.sort(Progress(backlog.unanswered(), "sorting", left, unit="line"), backlog)
         done = backlog.answered + output.written
-        with tqdm(desc="answering", total=backlog.total, initial=done, unit="line") as progress:
+        with Progress(desc="answering", total=backlog.total, initial=done, unit="line") as progress:
             output.on_write = progress.update
             await runner.answer(backlog.queued())

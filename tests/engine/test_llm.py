@@ -19,7 +19,10 @@ def llm(tiny):
         opened.generate("a")
 
 
-async def test_more_prompts_than_the_queue_holds_come_back_in_order(llm, capsys):
+async def test_more_prompts_than_the_queue_holds_come_back_in_order(llm, capsys, monkeypatch):
+    llm.generate("Hi", short())
+    assert not capsys.readouterr().err
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     replies = llm.generate(["a"] * 12, [short(count) for count in range(1, 13)])
     assert [len(reply.token_ids) for reply in replies] == list(range(1, 13))
     assert "12/12" in capsys.readouterr().err

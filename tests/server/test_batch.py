@@ -2,7 +2,6 @@
 
 import codecs
 import json
-import re
 import subprocess
 import sys
 import time
@@ -125,7 +124,7 @@ def test_a_bad_line_gives_an_error_record_with_its_number(mixed):
     }
     statuses = [r["response"] and r["response"]["status_code"] for _, r in sorted(failed.items())]
     assert statuses == [None] * 8 + [400, 404, 400, 400]
-    assert re.search("answering: 100%.* 41/41", log)
+    assert "%|" not in log  # a progress bar is for a terminal
     assert "has 41 results: 0 from earlier runs, 12 failed" in log
 
 

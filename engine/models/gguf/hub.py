@@ -11,6 +11,7 @@ from huggingface_hub import list_repo_files, snapshot_download
 
 from engine.errors import EngineError
 from engine.models.gguf.header import SPLIT
+from engine.models.progress import Progress
 
 _NOT_A_MODEL = re.compile(r"mmproj|imatrix|(^|/)mtp-", re.IGNORECASE)
 
@@ -20,7 +21,8 @@ def download_gguf(name: str, revision: str | None, download_dir: str | None) -> 
     where: dict[str, Any] = {"revision": revision, "cache_dir": download_dir}
     try:
         parts = choose_file(_list_files(repo, where), tag)
-        folder = snapshot_download(repo, allow_patterns=list(map(glob.escape, parts)), **where)
+        patterns = list(map(glob.escape, parts))
+        folder = snapshot_download(repo, allow_patterns=patterns, tqdm_class=Progress, **where)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise EngineError(f"the hub did not give {name!r}: {cause}") from None
