@@ -11,7 +11,7 @@ from engine.config import EngineConfig
 from engine.distributed.all_to_all import AllToAllExperts
 from engine.distributed.collectives import ProcessGroup, Rendezvous
 from engine.distributed.expert_parallel import ExpertPlacement
-from engine.distributed.messages import RankStep
+from engine.distributed.messages import CutSteps
 from engine.distributed.microbatch import Microbatches
 from engine.distributed.rank_shard import RankShard
 from engine.errors import EngineError
@@ -66,21 +66,21 @@ class DataParallelShard(RankShard):
 
 
 class DataParallelExecutor(Executor):
-    """Takes part in every step of the ranks, and reports a result even if it had no plan."""
+    """Takes part in every step of the ranks. With an empty plan, it runs only the experts."""
 
     def __init__(self, shard: DataParallelShard, *parts: Any) -> None:
         super().__init__(*parts)
         self._shard = shard
 
-    async def _handle(self, message: m.ToExecutor | RankStep) -> None:
-        if not isinstance(message, RankStep):
-            return await super()._handle(message)
-        self._runner.compute(partial(setattr, self._shard, "in_halves", message.in_halves))
-        if message.plan:
-            return await super()._handle(message.plan)
-        report = self._report_idle(self._runner.compute(self._shard.idle_step), self._last_report)
-        self._last_report = self._tasks.create_task(report)
-        return None
+    async def _handle(self, message: m.ToExecutor | CutSteps) -> None:
+        match message:
+            case CutSteps(in_halves):
+                self._runner.compute(partial(setattr, self._shard, "in_halves", in_halves))
+            case m.StepPlan([], []):
+                step, earlier = self._runner.compute(self._shard.idle_step), self._last_report
+                self._last_report = self._tasks.create_task(self._report_idle(step, earlier))
+            case _:
+                await super()._handle(message)
 
     async def _report_idle(self, step: Future[float], earlier: asyncio.Task[None] | None) -> None:
         if earlier:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from engine.config import EngineConfig
 from engine.distributed import merging
 from engine.distributed.balancer import Balancer
-from engine.distributed.messages import ForExecutor, ForTiers, RankReply, RankStep, ToRank
+from engine.distributed.messages import CutSteps, ForExecutor, ForTiers, RankReply, ToRank
 from engine.distributed.relay import INTERNAL_ID, ReplyCollector, reply_key, stripped
 from engine.ipc.mailbox import Address, Handler, Mailbox
 from engine.protocol import messages as m
@@ -56,6 +56,7 @@ class Lockstep:
         self._replies = ReplyCollector(range(len(ranks)))
         self._commands = deque[m.Command]()  # one at a time, or schedulers might reorder them
         self._num_steps, self._busy_seconds, self._num_closed = 0, 0.0, 0
+        self._in_halves = False
 
     async def run(self, inbox: Mailbox[m.ToScheduler]) -> None:
         """Deal the frontend's messages to the schedulers, until it has gone."""
@@ -150,8 +151,11 @@ class Lockstep:
     def _send_step(self, plans: list[m.StepPlan | None]) -> None:
         config, largest = self._config, max(_num_tokens(plan) for plan in plans if plan)
         in_halves = config.enable_microbatch and largest >= config.min_overlapped_tokens
+        if in_halves != self._in_halves:
+            self._in_halves = in_halves
+            self._to_ranks(CutSteps(in_halves))
         for rank, queue, plan in zip(self._ranks, self._queues, plans, strict=True):
-            rank.send(RankStep(plan and stripped(plan), in_halves))
+            rank.send(ForExecutor(stripped(plan) if plan else m.StepPlan([], [])))
             if plan:
                 queue.popleft()
                 self._balancer.on_planned(plan)

@@ -33,10 +33,9 @@ class ForExecutor(m.Message):
     message: m.ToExecutor
 
 
-class RankStep(m.Message):
-    """Under data-parallel attention, a step of all ranks. One without a plan only runs experts."""
+class CutSteps(m.Message):
+    """Whether the steps that follow run as two microbatches, which all ranks must agree on."""
 
-    plan: m.StepPlan | None
     in_halves: bool
 
 
@@ -49,5 +48,5 @@ class RankDone(m.Message):
 
 
 RankReply = m.FromExecutor | m.Fetched | m.Stored | m.HoldForPeer | m.Query | m.PagesMissing
-ToRank = StartRank | StoreEntry | ForExecutor | RankStep | ForTiers
+ToRank = StartRank | StoreEntry | ForExecutor | CutSteps | ForTiers
 FromRank = StoreEntry | RankReady | RankDone | m.Failed | RankReply

@@ -126,6 +126,7 @@ def _mismatch(start: m.StartCore, first: m.StartCore, ready: m.Ready) -> str | N
     for name, value in ours.items():
         if name not in _FRONTEND_SETTINGS and value != theirs[name]:
             return f"{name}: {theirs[name]!r}"
-    if (start.config.device_cache_tokens or 0) > ready.device_cache_tokens:
-        return f"device_cache_tokens: {ready.device_cache_tokens}"
+    on_each = ready.device_cache_tokens // start.config.cp
+    if (start.config.device_cache_tokens or 0) > on_each:
+        return f"device_cache_tokens: {on_each}"
     return None if start is first or start.root in (None, ready.root) else "version of the model"

@@ -14,6 +14,8 @@ from engine.protocol import messages as m
 from engine.protocol.core_request import CoreRequest, LogitsParams, Media
 from tests.distributed.layouts import DP, HALVES, split_core
 from tests.distributed.test_experts import lopsided
+from tests.multimodal.test_towers import WIDE, agrees, ask
+from tests.multimodal.vision_models import Seer
 from tests.support.adapters import save_lora
 from tests.support.families import make_model, save
 from tests.support.models import logprob_error, prompt
@@ -59,15 +61,16 @@ async def test_an_idle_rank_runs_only_experts_and_busy_ranks_share_their_steps(t
     steps = []
 
     def note(message):
-        steps.extend([message.plan] if hasattr(message, "plan") else [])
+        if isinstance(plan := getattr(message, "message", None), m.StepPlan):
+            steps.append(bool(plan.decodes or plan.chunks))
         return message
 
     async with split_core(save(make_model("mixtral"), tmp_path), DP) as core:
         ranks[0].before = note
         await core.generate(DOCUMENT, 6)
-        assert steps == [None] * 6
+        assert steps == [False] * 6
         await asyncio.gather(*(core.generate(prompt(40, seed), 6) for seed in (1, 2)))
-        assert [bool(plan) for plan in steps[6:]] == [True] * 6
+        assert steps[6:] == [True] * 6
         assert (await core.settle()).steps == 12
 
 
@@ -184,3 +187,10 @@ async def test_a_model_without_experts_is_refused(tiny):
     with pytest.raises(EngineError, match="enable_dp_attention needs a model with experts"):
         async with split_core(tiny, DP):
             pass
+
+
+@pytest.mark.full
+async def test_a_step_may_be_cut_within_an_image(tmp_path):
+    seer = Seer("qwen3_vl_moe", tmp_path)
+    async with split_core(tmp_path, HALVES) as core:
+        assert agrees(seer, await ask(core, seer, "Is ", WIDE, "?"), "Is ", WIDE, "?")

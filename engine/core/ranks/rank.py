@@ -45,7 +45,7 @@ class Rank:
         match message:
             case rm.ForExecutor(inner):
                 self.worker.executor.send(inner)
-            case rm.RankStep():
+            case rm.CutSteps():
                 self.worker.executor.send(message)  # type: ignore[arg-type]
             case rm.ForTiers(move) if isinstance(move, m.PageTransfer):
                 pages = list(map(self._translate_page, move.pages))
