@@ -26,7 +26,6 @@ class Decoder(Model):
     """`head` is the output module's name and size. Without one, the head is the tied embedding."""
 
     reads_regions_in_turn = True
-    _first_layer = 0
     on_layer_input: Callable[[int, Tensor, Tensor | None], None] | None = None
     """Gets each layer's index, residual and hidden, and then the last layer's results likewise."""
 
