@@ -5,7 +5,8 @@ from typing import Any
 from tqdm.auto import tqdm
 
 
-class Progress(tqdm):  # type: ignore[type-arg]
-    def __init__(self, *args: Any, disable: bool | None = None, **options: Any) -> None:
+class Progress(tqdm):
+    def __init__(self, *args: Any, **options: Any) -> None:
         options.pop("name", None)  # which huggingface_hub gives to its own bars
-        super().__init__(*args, disable=disable or None, **options)
+        options["disable"] = options.get("disable") or None
+        super().__init__(*args, **options)
