@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from benchmarks.gpu import ranks
 from benchmarks.gpu.checks import IN_A_REHEARSAL, ON_A_GPU, run_tests
 from benchmarks.gpu.families import Family
 from benchmarks.gpu.served import FEATURES, OneServerAtATime, Served
@@ -52,6 +53,8 @@ def rows(setup: Setup, scratch: Path, servers: OneServerAtATime) -> Iterator[Row
     yield Row("ceiling: pinned copy to the device", "GB/s", lambda: parts().pinned_rate / 1e9)
     yield Row("ceiling: one stream", "tokens/s", lambda: parts().bandwidth / setup.weight_bytes)
     yield Row("ceiling: prefill", "ms", allowed_prefill_ms)
+    yield from (Row(*row) for row in ranks.rows(setup, scratch, servers))
+    servers.close()
     yield from attention_rows(setup)
     yield Row("host-to-device restore", "% of a plain copy", lambda: 100 * parts().restore(), 85)
     name = "host-to-device restore, layer by layer"

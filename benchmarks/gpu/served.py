@@ -40,6 +40,10 @@ class OneServerAtATime(ExitStack):
         super().__init__()
         self._current: tuple[object, Future[Server]] | None = None
 
+    def close(self) -> None:
+        self._current = None
+        super().close()
+
     def get(self, name: object, make: Callable[[], Server]) -> Server:
         if not self._current or self._current[0] != name:
             self.close()

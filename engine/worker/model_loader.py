@@ -91,8 +91,7 @@ class ModelLoader:
                 if self.settings.model_impl == "native" or is_gguf(self.config.folder):
                     raise
                 reason = str(error)
-        if self.shard.world_size > 1:
-            raise EngineError(f"{reason}, and transformers' code needs a tp and a pp of 1")
+        refuse_native_only(self.settings, reason)
         return self._transformers(reason)
 
     def _native(self) -> ModelBundle:
@@ -289,6 +288,12 @@ def reason_for_transformers(settings: EngineConfig, config: ModelConfig) -> str 
     if family and not family.is_default and not needs_native:
         return "model_impl is not native"
     return None
+
+
+def refuse_native_only(settings: EngineConfig, reason: str) -> None:
+    """For a model that runs through transformers for this `reason`."""
+    if names := settings.native_only_settings:
+        raise EngineError(f"{reason}, and {names[0]} needs a native model")
 
 
 def check_8_bit_weights(loader: WeightLoader) -> None:

@@ -20,7 +20,7 @@ from engine.models.vision_families import family_of
 from engine.models.whisper import is_whisper
 from engine.protocol.messages import CheckModel, ModelChecked
 from engine.worker.encoder.loading import check_encoder
-from engine.worker.model_loader import reason_for_transformers, text_config
+from engine.worker.model_loader import reason_for_transformers, refuse_native_only, text_config
 from engine.worker.speech.loading import check_whisper
 
 
@@ -45,8 +45,7 @@ def check_model(settings: EngineConfig, config: ModelConfig) -> None:
             if settings.model_impl == "native":
                 raise
             reason = str(error)
-    if settings.devices_per_replica > 1:
-        raise EngineError(f"{reason}, and transformers' code needs a tp and a pp of 1")
+    refuse_native_only(settings, reason)
     _check_transformers(settings, text_config(config), reason)
 
 

@@ -49,10 +49,11 @@ def test_the_config_of_a_full_size_model_is_enough_to_name_what_is_lacking(
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen2_moe", "glm4_moe_lite"])
-def test_what_transformers_serves_passes_on_one_device_only(tmp_path, family):
+def test_what_transformers_serves_passes_but_not_with_cp(tmp_path, family):
     check(tmp_path, family)
-    with pytest.raises(EngineError, match="a tp and a pp of 1"):
-        check(tmp_path, family, {"tp": 2, "model_impl": "transformers"})
+    check(tmp_path, family, {"tp": 2, "pp": 2, "model_impl": "transformers"})
+    with pytest.raises(EngineError, match="cp needs a native model"):
+        check(tmp_path, family, {"cp": 2, "model_impl": "transformers"})
 
 
 @pytest.fixture

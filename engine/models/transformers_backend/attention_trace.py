@@ -76,7 +76,8 @@ def _trace_call(
         window = options.get("sliding_window") or 0
     else:
         raise UnsupportedModel("its attention is bidirectional")
-    trace.calls.append(AttentionCall(keys.shape[1], size + -size % 16, window))
+    size += -size % 16
+    trace.calls.append(AttentionCall(keys.shape[1], size, window, queries.shape[1], module))
     return values.new_zeros(1, trace.tokens, queries.shape[1], values.shape[-1]), None
 
 

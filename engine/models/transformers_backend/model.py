@@ -1,6 +1,7 @@
 """A transformers model behind the `Model` interface."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,10 @@ from engine.models.transformers_backend.attention_trace import TRACING, trace_at
 from engine.models.transformers_backend.capture_check import find_host_transfer
 from engine.models.transformers_backend.meta_model import MetaModel, UnsupportedModel, model_errors
 from engine.models.transformers_backend.paged_attention import CONTEXT, PAGED, ForwardContext
+from engine.models.transformers_backend.pipeline import Pipeline, find_layers
 from engine.models.transformers_backend.probes import is_stock, probe_identity
 from engine.models.transformers_backend.ropes import pin_ropes, varies_with_length
+from engine.models.transformers_backend.tensor_parallel import TensorParallel
 from engine.models.transformers_backend.weights import WeightFiller
 from engine.models.vision_families import WeightPrefixes
 from engine.models.weight_loader import WeightLoader
@@ -51,7 +54,8 @@ class TransformersModel(Model):
     ) -> None:
         self._root = root = meta_model.module
         self._ops, self._task, self._adapter_slots = loader.ops, meta_model.task, slots
-        self._length = length
+        self._length, self._shard = length, loader.shard
+        self.computes_logits = self._shard.is_last_stage
         self._no_rope = torch.empty(2 * length, 0, device=self._ops.device)
         self.is_classifier = self._task == "score"
         self.identity = dict(meta_model.identity)
@@ -63,8 +67,14 @@ class TransformersModel(Model):
             # That check reads the tokens back, and packed sequences have no padding.
             self._body.warn_if_padding_and_no_attention_mask = lambda *_: None
             self._step: Callable[..., Any] = self._body
-            filler = WeightFiller(root, loader, names)
-            filler.fill()
+            self._split = TensorParallel(root.config, self._shard)
+            if self._shard.tp_size > 1:
+                layers = find_layers(self._body)
+                prefix = next(name for name, module in root.named_modules() if module is layers)
+                self._split.add_layers(layers, prefix)
+            self._pipeline = Pipeline(root, self._shard, self._ops)
+            filler = WeightFiller(root, loader, names, self._split)
+            filler.fill(self._pipeline.remote)
             root.get_input_embeddings().register_forward_hook(_insert_inputs_embeds)
             if varies_with_length(root.config):
                 self.identity["rope_length"] = str(length)
@@ -83,7 +93,8 @@ class TransformersModel(Model):
             self._compare(tokens)
             # A CUDA graph holds torch's kernels as well as ours. A CPU's holds only ours.
             if on_gpu := self._ops.name == "cuda":
-                self.host_transfer = self._find_host_transfer(tokens)
+                found = self._shard.all_gather(self._find_host_transfer(tokens), str | None)
+                self.host_transfer = next(filter(None, found), None)
             self.capturable = on_gpu and not self.host_transfer
 
     def compile(self) -> None:
@@ -99,8 +110,12 @@ class TransformersModel(Model):
 
     def identity_of_code(self, root: bytes, cache_dir: Path) -> dict[str, str]:
         with model_errors("probing the model's code"):
-            probe = self._probe()
-        return probe_identity(probe, root, cache_dir, partial(is_stock, self._root))
+            own = self._probe()
+        parts = self._shard.all_gather(own.tobytes(), bytes)
+        probe = np.frombuffer(b"".join(parts), own.dtype).reshape(-1, _PROBED)
+        fields = probe_identity(probe, root, cache_dir, partial(is_stock, self._root))
+        # Ranks on several machines have their own records, and must agree on the key.
+        return max(self._shard.all_gather(fields, dict[str, str]), key=len)
 
     def layout(self, page_size: int) -> PageLayout:
         return self._layout(self._ops, page_size)
@@ -133,7 +148,7 @@ class TransformersModel(Model):
         batches = (inputs.window_batches.get(name, inputs.batch) for name in regions)
         calls = zip(self._calls, regions.values(), batches, strict=True)
         context = ForwardContext(
-            ops, calls, self._no_rope, inputs.batch.positions, inputs_embeds=inputs.inputs_embeds
+            ops, calls, self._no_rope, inputs.batch, inputs_embeds=inputs.inputs_embeds
         )
         if inputs.lora_slots is not None:
             context.adapters = ops.group(inputs.lora_slots, self._adapter_slots)
@@ -161,30 +176,41 @@ class TransformersModel(Model):
             self._output = type(_run(self._body, tokens, positions))
 
         self._root.config._attn_implementation = TRACING
-        self._calls = trace_attention(run, len(tokens), length)
-        if len(self._calls) < max(1, getattr(self._root.config, "num_hidden_layers", 1)):
+        with self._as_whole():
+            calls = trace_attention(run, len(tokens), length)
+        self._calls = [self._split.own_heads(call) for call in calls]
+        if len(calls) < max(1, self._pipeline.num_layers):
             raise UnsupportedModel(
                 "some of its layers do not use transformers' attention interface"
             )
 
+    @contextmanager
+    def _as_whole(self) -> Iterator[None]:
+        with self._split.as_whole(), self._pipeline.as_whole():
+            yield
+
     def _compare(self, tokens: Tensor) -> None:
-        """Two sequences, packed and in chunks, must give what each gives alone and whole."""
-        config = self._root.config
+        """Two sequences, packed, in chunks and split over ranks, must give what each gives alone
+        when the model's code sees every tensor whole."""
+        config, has_logits = self._root.config, self._task == "generate" and self.computes_logits
         config._attn_implementation = "eager"
-        whole = self._root if self._task == "generate" else self._body
-        outputs = [whole(input_ids=row[None], use_cache=False) for row in tokens]
+        whole = self._root if has_logits else self._body
+        with self._as_whole():
+            outputs = [whole(input_ids=row[None], use_cache=False) for row in tokens]
         expected = torch.cat([output[0] for output in outputs]).float()
 
         config._attn_implementation = PAGED
         found = self._in_chunks(tokens)
-        if self._task == "generate":
+        if has_logits:
             found = torch.stack([self.logits(states) for states in found])
         # The median, since rounding may send a token to another expert.
-        error = ((found - expected).std(dim=-1) / (expected.std(dim=-1) + 1e-9)).median()
+        own = ((found - expected).std(dim=-1) / (expected.std(dim=-1) + 1e-9)).median()
+        error = self._shard.all_gather(float(own), float)[-1]  # Only the last stage has results.
         if not error <= (0.02 if self._ops.activation_dtype == torch.float32 else 0.1):
+            split = "cannot be split by this tp and pp, " * (self._shard.world_size > 1)
             raise UnsupportedModel(
                 f"on pages its output is {error:.0%} away from that of its own attention, so it "
-                "keeps state elsewhere, ignores position_ids, or overflows in this dtype"
+                f"{split}keeps state elsewhere, ignores position_ids, or overflows in this dtype"
             )
 
     @torch.no_grad()

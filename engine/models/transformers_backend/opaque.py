@@ -7,6 +7,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from engine_kernels.ops import Ops
+
 _CALLS: WeakValueDictionary[str, "OpaqueCall"] = WeakValueDictionary()
 _NUMBERS = count()
 _ORDER = torch.zeros(1)
@@ -30,6 +32,11 @@ class OpaqueCall:
         if not torch.compiler.is_compiling():
             return self.function(*tensors, *numbers)
         return _call(self._name, tensors, _ORDER, numbers, shape, dtype)
+
+
+def as_rows(x: Tensor, ops: Ops) -> Tensor:
+    """In the form that the kernels take."""
+    return x.reshape(-1, x.shape[-1]).to(ops.activation_dtype).contiguous()
 
 
 @torch.library.custom_op("kvtier::call", mutates_args=["order"])

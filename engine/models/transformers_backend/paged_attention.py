@@ -1,6 +1,6 @@
 """Paged attention, registered with transformers' `AttentionInterface`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,11 +11,20 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from engine.models.layout import Region
+from engine.models.shard import Part
 from engine.models.transformers_backend.opaque import OpaqueCall
 from engine_kernels.metadata import Batch, TokenGroups
 from engine_kernels.ops import Ops
 
 PAGED = "kvtier"
+
+
+class HeadSplit(NamedTuple):
+    """A rank's heads. Those of other ranks come out as zeros, unless `all_reduce` fills them in."""
+
+    queries: Part
+    keys: Part
+    all_reduce: Callable[[Tensor], None] | None
 
 
 class AttentionCall(NamedTuple):
@@ -25,6 +34,9 @@ class AttentionCall(NamedTuple):
     head_size: int
     """The larger of the key and value sizes, padded to a multiple of 16."""
     window: int
+    query_heads: int
+    module: torch.nn.Module
+    split: HeadSplit | None = None
 
     def region(self, name: str, ops: Ops, page_size: int) -> Region:
         block = self.kv_heads, 2, page_size, ops.kv_width(self.head_size)
@@ -38,7 +50,7 @@ class ForwardContext:
     ops: Ops
     calls: Iterator[tuple[AttentionCall, Tensor, Batch]]
     no_rope: Tensor
-    positions: Tensor
+    batch: Batch
     adapters: TokenGroups | None = None
     inputs_embeds: tuple[Tensor, Tensor] | None = None
 
@@ -69,6 +81,9 @@ def _on_pages(
     context = CONTEXT.get()
     assert context
     ops, (call, kv, batch) = context.ops, next(context.calls)
+    if split := call.split:
+        queries = queries[:, split.queries.span]
+        keys, values = keys[:, split.keys.span], values[:, split.keys.span]
     parts = [x[0].transpose(0, 1) for x in (queries, keys, values)]
     parts = [
         x if x.shape[2] == call.head_size else F.pad(x, (0, call.head_size - x.shape[2]))
@@ -78,6 +93,10 @@ def _on_pages(
     stored = ops.rope_and_store(qkv, context.no_rope, kv, batch)
     out = ops.attention(stored, kv, batch, scale, call.window, softcap)
     out = out.unflatten(1, (-1, call.head_size))[None, :, :, : values.shape[-1]]
+    if split:
+        out = F.pad(out, (0, 0, split.queries.start, split.queries.total - split.queries.stop))
+        if split.all_reduce:
+            split.all_reduce(out)
     return out.to(queries.dtype).contiguous()
 
 

@@ -11,6 +11,7 @@ import contextlib
 import hashlib
 import inspect
 import os
+import threading
 from collections.abc import Callable
 from importlib.metadata import distribution
 from pathlib import Path
@@ -75,7 +76,7 @@ def _read(path: Path, like: np.ndarray) -> np.ndarray | None:
 
 def _write(path: Path, probe: np.ndarray) -> None:
     """Errors are ignored, since a folder that cannot be written stores no pages either."""
-    unfinished = path.with_suffix(f".{os.getpid()}")
+    unfinished = path.with_suffix(f".{threading.get_native_id()}")
     with contextlib.suppress(OSError):
         for folder in (path.parent.parent, path.parent):
             folder.mkdir(0o700, parents=True, exist_ok=True)

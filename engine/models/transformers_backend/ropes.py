@@ -60,6 +60,6 @@ def _by_sequence(
 
     if not (original and (context := CONTEXT.get())):
         return as_if(length)
-    is_short = context.positions[:, None] >= length
+    is_short = context.batch.positions[:, None] >= length
     pairs = zip(as_if(original), as_if(length), strict=True)
     return tuple(torch.where(is_short, short, long) for short, long in pairs)
