@@ -5,17 +5,38 @@ computing them. When another replica wants device pages, it asks the scheduler t
 """
 
 import asyncio
+import importlib.util
 import itertools
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
+from engine.config import EngineConfig
+from engine.errors import EngineError
 from engine.ipc.mailbox import Address
 from engine.protocol import messages as m
+from tiers.host.arena import Arena
 from tiers.manager import FetchResult, TierManager
 from tiers.pages import PageRef, PeerStats, Placement
 from tiers.peer.backend import PeerBackend
-from tiers.peer.client import PeerClient
+from tiers.peer.client import Incomplete, PeerClient
+from tiers.peer.departures import Departures
+from tiers.peer.nixl_agent import NixlAgent
 from tiers.peer.server import PeerServer
+
+
+async def open_nixl(config: EngineConfig, arena: Arena) -> NixlAgent | None:
+    """None if pages are to move through sockets."""
+    if config.peer_transport == "socket":
+        return None
+    if not importlib.util.find_spec("nixl"):
+        if config.peer_transport == "auto":
+            return None
+        raise EngineError('peer_transport nixl needs NIXL: pip install "kvtier[nixl]"')
+    try:
+        local = config.distributed_executor_backend != "ray"
+        return await asyncio.to_thread(NixlAgent, arena, local)
+    except Exception as error:  # NIXL's errors have no base class of their own
+        raise EngineError(f"NIXL did not start ({error}): set peer_transport to socket") from None
 
 
 class _Lookup:
@@ -46,12 +67,18 @@ class Peers:
         scheduler: Address[m.HoldForPeer | m.Stored],
         frontend: Address[m.PagesMissing],
         start_transfer: Callable[[Coroutine[None, None, Any]], asyncio.Task[Any]],
+        departures: Departures | None = None,
+        nixl: NixlAgent | None = None,
     ) -> None:
         self.stats = PeerStats()
-        self.server = PeerServer(manager.host, self._from_device, self._from_storage, self.stats)
-        self._client = PeerClient(
-            manager.host, replica.sockets, bool(replica.placement), self.stats
+        self.server = PeerServer(
+            manager.host, self._from_device, self._from_storage, self.stats, self._from_step, nixl
         )
+        self._client = PeerClient(
+            manager.host, replica.sockets, bool(replica.placement), self.stats, nixl
+        )
+        self._departures = departures or Departures()
+        self._departures.on_progress = self.server.notify
         self._manager, self._start_transfer = manager, start_transfer
         self._scheduler, self._frontend = scheduler, frontend
         self._lookups: dict[int, _Lookup] = {}
@@ -86,6 +113,7 @@ class Peers:
         await lookup.answered.wait()
         self.stats.waiting_requests += 1
         fetched, miss, loaded_at, *_ = await self._manager.fetch(rest, source=lookup.backend)
+        lookup.backend.close()
         # The final answer says which pages were hits, and which were computed for this request.
         if (count := len(fetched)) == len(rest):
             await lookup.final.wait()
@@ -107,7 +135,7 @@ class Peers:
         return await self._manager.fetch(pages, source=backend)
 
     async def has(self, replica: int, page: PageRef) -> bool:
-        slots, _ = await self._client.get(replica, [page], wait=False)
+        slots, _ = await self._client.get(replica, [page], False, Incomplete())
         self._manager.host.pool.release(slots)
         return bool(slots)
 
@@ -118,6 +146,10 @@ class Peers:
         slots = await self._manager.copy_to_host(pages := await held)
         self._scheduler.send(m.Stored(pages))
         return slots
+
+    async def _from_step(self, keys: list[bytes], start: int) -> tuple[list[int], int]:
+        async with self._departures.hold(keys, start) as (pages, end):
+            return await self._manager.copy_to_host(pages, range(start, end)), end
 
     async def _from_storage(self, keys: list[bytes]) -> list[int]:
         loaded = await self._start_transfer(self._manager.read(list(map(PageRef, keys))))

@@ -107,7 +107,7 @@ class ReplicatedCoreClient:
 
     async def add_replica(self, prefill: bool) -> int:
         if prefill and not self._config.has_peers:
-            cause = "disable_peer_fetch, or with tp or pp on Ray"
+            cause = "disable_peer_fetch or enable_dp_attention"
             raise InvalidRequest(f"no pages move with {cause}, so none can prefill", "role")
         return await self._changes.start(self._add(prefill))
 

@@ -211,6 +211,7 @@ class Dispatcher:
             prompt_logprobs=None,
             routed_experts=False,
             offers_tools=False,
+            for_peer=True,
         )
         prompt = request.submit.prompt + request.submit.output
         submit = m.Submit(next(self._prefill_ids), prompt, core_request)

@@ -7,6 +7,7 @@ from typing import Protocol
 from engine.config import EngineConfig
 from engine.ipc.child import Child, Spawn
 from engine.protocol import messages as m
+from tiers.peer.wire import make_socket_dir
 
 Roles = dict[int, bool]
 """By replica index, whether it is a prefill replica."""
@@ -61,8 +62,3 @@ class LocalLauncher:
     async def close(self) -> None:
         if self._socket_dir:
             shutil.rmtree(self._socket_dir, ignore_errors=True)
-
-
-def make_socket_dir(parent: str) -> str:
-    """Make a private folder, in /tmp if `parent` is too long for a socket's path of 100 bytes."""
-    return tempfile.mkdtemp(prefix="kvtier-", dir=parent if len(parent.encode()) < 70 else "/tmp")

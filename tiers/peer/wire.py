@@ -1,20 +1,21 @@
-"""How pages cross a socket between replicas.
+"""How replicas ask each other for pages, and how pages cross a socket.
 
-A connection carries one `PageRequest`. Back come a count and that many pages, each as in a file.
-Pages go directly between the socket and the host arena, on a thread that does not hold the GIL.
+A connection carries one `PageRequest`. Back come an `Offer` and, unless NIXL moves them, its bytes.
+Those go directly between the socket and the host arena, on a thread that does not hold the GIL.
 """
 
 import asyncio
 import contextlib
 import socket
 import struct
+import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from typing import TypeVar
 
 import msgspec
 
-from tiers.page_format import TRAILER_SIZE, trailer
+from tiers.page_format import trailer
 
 T = TypeVar("T")
 
@@ -34,23 +35,46 @@ RELAY = "relay"
 Page = tuple[bytes, memoryview]
 
 
-class PageRequest(msgspec.Struct, array_like=True):
-    replica: int
-    keys: list[bytes]
-    wait: bool
-    """The pages are being computed, so the server should wait for the first."""
-
+class _Framed(msgspec.Struct, array_like=True):
     def frame(self) -> bytes:
         body = msgspec.msgpack.encode(self)
         return NUMBER.pack(len(body)) + body
 
 
-async def read_request(link: socket.socket) -> PageRequest:
-    return msgspec.msgpack.decode(await _read(link, await read_number(link)), type=PageRequest)
+class PageRequest(_Framed):
+    replica: int
+    keys: list[bytes]
+    wait: bool
+    """The pages are being computed, so the server should wait for the first."""
+    start: int = 0
+    """The client has the bytes of each page before this offset."""
+    max_early: int = 0
+    """Of how many pages it would take the layers that are done, while a step computes the rest."""
+    nixl: bool = False
+    """It can read the server's memory through NIXL."""
 
 
-async def read_number(link: socket.socket) -> int:
-    return NUMBER.unpack(await _read(link, NUMBER.size))[0]
+class Lease(msgspec.Struct, array_like=True):
+    """Where NIXL finds an offer's bytes, until the server is notified of `name`."""
+
+    name: bytes
+    agent: bytes
+    addresses: list[int]
+
+
+class Offer(_Framed):
+    """The bytes from the request's `start` to `end`, of each of its first `count` pages."""
+
+    count: int = 0
+    end: int = 0
+    trailers: list[bytes] = []
+    """Of the whole pages, as in a file. Early layers have none, so they prove nothing yet."""
+    lease: Lease | None = None
+
+
+async def read_frame(link: socket.socket, kind: type[T]) -> T:
+    (size,) = NUMBER.unpack(await _read(link, NUMBER.size))
+    return msgspec.msgpack.decode(await _read(link, size), type=kind)
 
 
 async def _read(link: socket.socket, size: int) -> bytes:
@@ -62,33 +86,29 @@ async def _read(link: socket.socket, size: int) -> bytes:
     return data
 
 
-def send_pages(link: socket.socket, pages: Sequence[Page]) -> None:
-    link.sendall(NUMBER.pack(len(pages)))
-    for key, page in pages:
-        link.sendall(page)
-        link.sendall(trailer(key, page))
+def trailers_of(pages: Sequence[Page]) -> list[bytes]:
+    return [trailer(key, page) for key, page in pages]
 
 
-def receive_pages(link: socket.socket, pages: Sequence[Page]) -> int:
-    """Fill `pages`. Returns how many came before the first that is not what was asked for."""
-    tail = memoryview(bytearray(TRAILER_SIZE))
-    for count, (key, page) in enumerate(pages):
-        for rest in (page, tail):
-            while rest:
-                if not (size := link.recv_into(rest, 0, socket.MSG_WAITALL)):
-                    raise ConnectionError("the other replica stopped in the middle of a page")
-                rest = rest[size:]
-        if tail != trailer(key, page):
-            return count
-    return len(pages)
+def send(link: socket.socket, buffers: Sequence[memoryview]) -> None:
+    for buffer in buffers:
+        link.sendall(buffer)
+
+
+def receive(link: socket.socket, buffers: Sequence[memoryview]) -> None:
+    for rest in buffers:
+        while rest:
+            if not (size := link.recv_into(rest, 0, socket.MSG_WAITALL)):
+                raise ConnectionError("the other replica stopped in the middle of a page")
+            rest = rest[size:]
 
 
 async def transfer(
     threads: Executor,
-    send_or_receive: Callable[[socket.socket, Sequence[Page]], T],
+    send_or_receive: Callable[[socket.socket, Sequence[memoryview]], None],
     link: socket.socket,
-    pages: Sequence[Page],
-) -> T:
+    buffers: Sequence[memoryview],
+) -> None:
     """Run on a thread. The deadline cuts the connection, so the thread never outlives this."""
 
     def cut() -> None:
@@ -99,10 +119,15 @@ async def transfer(
     link.setblocking(True)
     alarm = loop.call_later(DEADLINE, cut)
     try:
-        return await loop.run_in_executor(threads, send_or_receive, link, pages)
+        await loop.run_in_executor(threads, send_or_receive, link, buffers)
     finally:
         alarm.cancel()
         cut()
+
+
+def make_socket_dir(parent: str) -> str:
+    """Make a private folder, in /tmp if `parent` is too long for a socket's path of 100 bytes."""
+    return tempfile.mkdtemp(prefix="kvtier-", dir=parent if len(parent.encode()) < 70 else "/tmp")
 
 
 def socket_path(folder: str | None, name: int | str) -> str:

@@ -15,11 +15,11 @@ import ray
 from msgspec.structs import replace
 
 from engine.core.ray import placements
+from engine.core.ray.page_relay import PageRelay
 from engine.core.ray.remote import POLL_SECONDS, Batch, spawn_child, take_batch
 from engine.ipc.child import Child
 from engine.ipc.mailbox import Handler, Mailbox
 from engine.protocol import messages as m
-from engine.replicas.ray.page_relay import PageRelay
 from engine.replicas.shared_core import MAX_CLIENTS, SharedCore
 
 _LEASE_SECONDS = 4 * POLL_SECONDS
@@ -59,6 +59,7 @@ class ReplicaHost:
         self._name = placements.ReplicaName.parse(name)
         self._shared, self._has_peers = shared, has_peers
         self._relay = PageRelay(self._name)
+        self._rank_hosts: dict[int, Any] = {}
         self._core: _Core | None = None
         self._clients: dict[int, _Client] = {}
         self._client_ids = itertools.cycle(range(MAX_CLIENTS))
@@ -110,8 +111,17 @@ class ReplicaHost:
             return True
 
     async def serve_pages(self, frame: bytes) -> bytes:
-        """Called by another replica's `PageRelay`. The pages cross Ray's object store."""
+        """Called by another replica's `PageRelay`. The answer crosses Ray's object store."""
         return await self._relay.serve_pages(frame)
+
+    async def add_rank_host(self, rank: int, host: Any) -> None:
+        self._rank_hosts[rank] = host
+
+    async def rank_host(self, rank: int) -> Any:
+        """The actor that serves a further rank's pages."""
+        if rank not in self._rank_hosts:
+            raise ConnectionError(f"rank {rank} has not started")
+        return self._rank_hosts[rank]
 
     async def _replace_core(self, module: str, cwd: str) -> _Core:
         await self._stop_core(grace=0)
