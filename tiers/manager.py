@@ -4,14 +4,14 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import dropwhile
 from typing import NamedTuple
 
 from tiers.backend import Loaded, ReadableBackend, StorageBackend
 from tiers.host.layered import Arrival
 from tiers.host.tier import HostTier
-from tiers.host.transfers import Pairs, Transfers
+from tiers.host.transfers import Pairs, Piece, Transfers
 from tiers.pages import MissReason, PageRef, Placement, Tier
 from tiers.policy.restore import RestorePolicy, Split
 from tiers.read_ahead import read_windows
@@ -146,10 +146,18 @@ class TierManager:
         touches = [backend.touch for backend in self.backends]
         await self._write_through(pages, self._outscores_host, touches)
 
-    async def copy_to_host(self, device_pages: list[Placement]) -> list[int]:
-        """Copy as many pages as fit to host slots, which are held and not published."""
-        slots = self.host.allocate_up_to(len(device_pages))
-        await self._transfers.to_host(list(zip(device_pages, slots, strict=False)))
+    async def copy_to_host(
+        self, device_pages: Sequence[Placement], span: range | None = None
+    ) -> list[int]:
+        """Copy as many pages as fit to host slots, which are held and not published.
+
+        With `span`, only those bytes of each are copied.
+        """
+        slots, transfers = self.host.allocate_up_to(len(device_pages)), self._transfers
+        if span:
+            whole = Piece(0, 0, 0, self.host.page_bytes)
+            transfers = replace(transfers, pieces=_within(span, transfers.pieces or [whole]))
+        await transfers.to_host(list(zip(device_pages, slots, strict=False)))
         return slots
 
     async def clear(self, tenant: bytes | None = None) -> bool:
@@ -292,6 +300,16 @@ async def _count_stored(
             if policy.splits(seconds, count) or not policy.recomputes(seconds, count):
                 total += count
     return total
+
+
+def _within(span: range, pieces: list[Piece]) -> list[Piece]:
+    """What these pieces have of some bytes of a whole page."""
+    cut = []
+    for part, on_device, on_host, size in pieces:
+        start, end = max(on_host, span.start), min(on_host + size, span.stop)
+        if start < end:
+            cut.append(Piece(part, on_device + start - on_host, start, end - start))
+    return cut
 
 
 def _pairs(pages: Sequence[PageRef], slots: list[int]) -> Pairs:

@@ -144,6 +144,8 @@ class RemoteStats(StorageStats):
 class PeerStats:
     waiting_requests: int = 0
     loaded_pages: int = 0
+    layered_pages: int = 0
+    """Of those, how many began to come while their later layers were being computed."""
     lent_pages: int = 0
     damaged_pages: int = 0
     faults: int = 0

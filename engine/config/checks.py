@@ -127,5 +127,3 @@ def _check_replicas(config: EngineConfig) -> None:
     for name in ("replica_group", "replica_cpus"):
         if getattr(config, name) is not None and config.distributed_executor_backend != "ray":
             raise EngineError(f"bad setting: {name} needs distributed_executor_backend ray")
-    if config.prefill_replicas and not config.has_peers:
-        raise EngineError("bad setting: on Ray, prefill_replicas needs a tp and a pp of 1")

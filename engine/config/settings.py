@@ -287,6 +287,10 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     disable_peer_fetch: Annotated[
         bool, about("replicas", "recompute a prefix that only another replica has")
     ] = False
+    peer_transport: Annotated[
+        Literal["auto", "nixl", "socket"],
+        about("replicas", "how pages move between replicas: auto is nixl if that is installed"),
+    ] = "auto"
     distributed_executor_backend: Annotated[
         Literal["mp", "ray"], about("replicas", "run on this machine, or on a running Ray cluster")
     ] = "mp"
@@ -345,9 +349,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
 
     @property
     def has_peers(self) -> bool:
-        """Whether pages move between replicas. On Ray, only a replica's first device has a way."""
-        if self.distributed_executor_backend == "ray" and self.devices_per_replica > 1:
-            return False
+        """Whether pages move between replicas."""
         if self.enable_dp_attention:  # a rank would not know which of a peer's ranks to ask
             return False
         return self.replicated and bool(self.prefill_replicas or not self.disable_peer_fetch)

@@ -22,6 +22,7 @@ from tiers.peer.client import Incomplete, PeerClient
 from tiers.peer.departures import Departures
 from tiers.peer.nixl_agent import NixlAgent
 from tiers.peer.server import PeerServer
+from tiers.peer.wire import max_pages
 
 
 async def open_nixl(config: EngineConfig, arena: Arena) -> NixlAgent | None:
@@ -148,7 +149,10 @@ class Peers:
         return slots
 
     async def _from_step(self, keys: list[bytes], start: int) -> tuple[list[int], int]:
+        """It may be of many pages, but is no more bytes than any other transfer."""
         async with self._departures.hold(keys, start) as (pages, end):
+            host = self._manager.host
+            end = min(end, start + max_pages(host.window) * host.page_bytes // max(1, len(pages)))
             return await self._manager.copy_to_host(pages, range(start, end)), end
 
     async def _from_storage(self, keys: list[bytes]) -> list[int]:

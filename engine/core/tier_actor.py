@@ -12,6 +12,8 @@ from engine.worker.arriving_pages import Arrivals
 from engine.worker.spec_decode.draft_cache import DraftCache
 from tiers.manager import LayeredUpload, TierManager
 from tiers.pages import MissDiagnosis, PageRef
+from tiers.peer.departures import Departures
+from tiers.peer.nixl_agent import NixlAgent
 from tiers.peer.wire import socket_path
 
 
@@ -30,13 +32,17 @@ class TierActor:
         replica: m.ReplicaInfo | None = None,
         arrivals: Arrivals | None = None,
         draft_cache: DraftCache | None = None,
+        departures: Departures | None = None,
+        nixl: NixlAgent | None = None,
     ) -> None:
         self._arrivals, self._draft_cache = arrivals, draft_cache
         self._manager, self._scheduler, self._frontend = manager, scheduler, frontend
         self._transfers: set[asyncio.Task[Any]] = set()
         self._peers = None
         if manager and replica and replica.sockets:
-            self._peers = Peers(manager, replica, scheduler, frontend, self._start_transfer)
+            self._peers = Peers(
+                manager, replica, scheduler, frontend, self._start_transfer, departures, nixl
+            )
             self._socket_path = socket_path(replica.sockets, replica.index)
 
     async def run(self, inbox: Mailbox[m.ToTiers]) -> None:
@@ -167,7 +173,7 @@ class TierActor:
             pages = [p for p in pages if not rescore(p.key, p.host_score) and p.device_page != -1]
         await (manager.store if isinstance(message, m.Store) else manager.touch)(pages)
         if self._peers:
-            self._peers.server.notify_stored({page.key for page in message.pages})
+            self._peers.server.notify({page.key for page in message.pages})
         self._scheduler.send(m.Stored([page.device_page for page in message.pages]))
 
     async def _clear(self, manager: TierManager, query: m.ClearCache) -> None:

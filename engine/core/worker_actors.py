@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
+from engine.core.peers import open_nixl
 from engine.core.tier_actor import TierActor
 from engine.core.tier_setup import Tiers, open_tiers
 from engine.errors import EngineError
@@ -48,6 +49,10 @@ async def open_worker(
 ) -> Worker:
     started = time.perf_counter()
     tiers = await open_tiers(start.config, loaded, shard)
+    nixl = None
+    if tiers.manager and start.replica.sockets:
+        nixl = await open_nixl(start.config, tiers.manager.host.arena)
+        tiers.summary.append(f"peer tier: pages move through {'NIXL' if nixl else 'sockets'}")
     loaded.seconds["tiers"] = time.perf_counter() - started
     executor_inbox, tier_inbox = Mailbox[m.ToExecutor](), Mailbox[m.ToTiers]()
     plans: Address[m.ToExecutor] = executor_inbox
@@ -63,8 +68,15 @@ async def open_worker(
         )
         # Ranks would each choose their own way to load a hit, so they load it before its step.
         arrivals = loaded.runner.arrivals if start.config.devices_per_replica == 1 else None
+        for_peers = loaded.runner.departing.departures, nixl
         tier_actor = TierActor(
-            tiers.manager, scheduler, frontend, start.replica, arrivals, tiers.draft_cache
+            tiers.manager,
+            scheduler,
+            frontend,
+            start.replica,
+            arrivals,
+            tiers.draft_cache,
+            *for_peers,
         )
         with closing:
             async with asyncio.TaskGroup() as actors:

@@ -4,6 +4,7 @@ import msgspec
 
 from engine.protocol.core_request import CoreRequest
 from engine.protocol.towers import Embedded
+from tiers.pages import Placement
 
 
 class Chunk(msgspec.Struct, array_like=True):
@@ -27,6 +28,8 @@ class Chunk(msgspec.Struct, array_like=True):
     """No step may compute the sequence any further."""
     num_cached_tokens: int = 0
     """`pages` already hold these, and may be shared. Only a cache group's layers write them."""
+    pages_for_peer: list[tuple[bytes, Placement]] = []
+    """If another replica waits for them, the key and the place of each page that this fills."""
 
     first_window_page: int = 0
     window_pages: list[tuple[int, ...]] = []

@@ -112,6 +112,8 @@ class CoreRequest(msgspec.Struct, kw_only=True):
     score_tokens: list[int] = []
     """With `pooled`, report the logits of these tokens."""
     routed_experts: bool = False
+    for_peer: bool = False
+    """Another replica is waiting for the prompt's pages."""
     speech: SpeechWindow | None = None
     short_rope: str = ""
     """The scheduler sets this to `ShortRope.identity` for as long as the sequence is that short."""

@@ -159,6 +159,11 @@ class PrefixCache:
     def on_scheduled(self, sequence: Sequence, chunk: Chunk) -> None:
         self.group.describe(sequence, chunk)
         self.backfill.advance(sequence)
+        if sequence.core_request.for_peer and sequence.cacheable:
+            end = (chunk.start + len(chunk.tokens)) // self.page_size
+            start = chunk.start // self.page_size
+            filled = enumerate(sequence.page_hashes.keys[start:end], start)
+            chunk.pages_for_peer = [(key, self.group.placement(sequence, n)) for n, key in filled]
 
     def publish(self, sequence: Sequence, num_written_tokens: int) -> None:
         """Let other requests find the pages that are full, and send them to the lower tiers."""

@@ -27,13 +27,13 @@ class DepartingStep:
 
 
 class DepartingPages:
-    """Reports to `departures` as a step's layers end. Pages that are split by window go whole."""
+    """Reports to `departures` as a step's layers end."""
 
     def __init__(self, device: Device, model: Model, layout: CacheLayout) -> None:
         self.departures = Departures()
         self._device, self._starts = device, _layer_starts(layout.whole)
-        self._is_possible = model.reads_regions_in_turn and len(layout.tables) == 1
-        ends = [*sorted(set(self._starts.values()) - {0}), layout.device_page_bytes]
+        self._is_possible = model.reads_regions_in_turn
+        ends = [*sorted(set(self._starts.values()) - {0}), layout.host_page_bytes]
         self._layering = Layering(ends, device.copy_rows, 0, device.min_copy_bytes)
         self._waiter = ThreadPoolExecutor(1, "kvtier-layers")
 
@@ -49,6 +49,11 @@ class DepartingPages:
     def watch(self, regions: Regions, step: DepartingStep | None) -> Regions:
         """Launch the forward pass on the regions that this gives."""
         return _WatchedRegions(regions, partial(self._before, step)) if step else regions
+
+    async def end(self, step: DepartingStep | None) -> None:
+        """Wait for any copy of its pages that is under way."""
+        if step:
+            await self.departures.end(step.departure)
 
     def _before(self, step: DepartingStep, region: str) -> None:
         """Once a layer asks for its region, all the work of the earlier layers is launched."""

@@ -47,7 +47,8 @@ class Executor:
                 drafts = await self._speculator.draft(message, self._last_report)
                 parts = await self._launch(step := self._runner.stage(message, drafts))
                 self._speculator.launched(step)
-                self._last_report = self._tasks.create_task(self._report(step, parts))
+                report = self._report(step, parts, self._last_report)
+                self._last_report = self._tasks.create_task(report)
             case m.AddRequest(submit):
                 self._speculator.add_request(submit)
                 self._masks.add_request(submit)
@@ -75,8 +76,13 @@ class Executor:
         self._masks.fill(step, self._runner.sampler.host_masks)
         return [forward, self._runner.sample(step)]
 
-    async def _report(self, step: Step, parts: list[Future[float]]) -> None:
+    async def _report(
+        self, step: Step, parts: list[Future[float]], earlier: asyncio.Task[None] | None
+    ) -> None:
         await asyncio.wrap_future(parts[-1])
+        if earlier:
+            await earlier
+        await self._runner.departing.end(step.departing)
         result = step.finish(sum(part.result() for part in parts))
         self._masks.accept(step, result)
         self._speculator.observe(step, result)

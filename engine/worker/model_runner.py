@@ -16,6 +16,7 @@ from engine.protocol.messages import StepPlan
 from engine.worker.arriving_pages import Arrivals, choose_layering, while_arriving
 from engine.worker.batch_layout import BatchLayout, BatchShape, Drafts
 from engine.worker.cache_layout import CacheLayout
+from engine.worker.departing_pages import DepartingPages, DepartingStep
 from engine.worker.devices.device import Device, Stream
 from engine.worker.extra_outputs import ExtraOutputs, Pooling
 from engine.worker.graph_runner import GraphRunner
@@ -55,6 +56,7 @@ class ModelRunner:
         self._inputs_embeds = InputsEmbeds(self.device, bundle, self.lora_manager)
         self.layering = choose_layering(self.device, self.model, self.cache_layout)
         self.arrivals: Arrivals = {}
+        self.departing = DepartingPages(self.device, self.model, self.cache_layout)
         self._eager = settings.enforce_eager or self.device.ops.name == "reference"
         compute(partial(self._allocate, page_count)).result()
         self.capture_graphs()
@@ -79,7 +81,8 @@ class ModelRunner:
         slots, loads = self._assign_loras(plan)
         shape = BatchShape.of(plan, drafts, has_lora=bool(slots))
         arrivals = self._arriving(plan)
-        shape = self.graphs.padded(shape, not arrivals and _is_capturable(plan))
+        departing = None if self.is_drafter else self.departing.begin(plan)
+        shape = self.graphs.padded(shape, not (arrivals or departing) and _is_capturable(plan))
         layout = BatchLayout(plan, drafts, shape)
         indices, samples = layout.request_indices, self.model.computes_logits
         samples &= bool(plan.decodes) or any(chunk.do_sample for chunk in plan.chunks)
@@ -92,7 +95,7 @@ class ModelRunner:
         errors = {chunk.request_id: _NO_ADAPTER for chunk in lacking}
         extras = ExtraOutputs(self.pooling)
         rows = layout, self.requests, staging, row_needs, needs
-        return Step(*rows, samples, extras, loads, errors, state, arrivals)
+        return Step(*rows, samples, extras, loads, errors, state, arrivals, departing)
 
     def run(self, step: Step) -> Future[float]:
         """Queue the forward pass and the sampling of a step that needs no mask."""
@@ -150,8 +153,9 @@ class ModelRunner:
         self.sampler.start_requests(chunks)
         num_scored = sum(len(chunk.target_ids) for chunk in chunks)
         with step.state.copying() if step.state else nullcontext(), self._launching():
-            if embeds or num_scored or step.arrivals or lookahead is not None:
-                states = self._forward(layout.shape, num_scored, embeds, lookahead, step.arrivals)
+            hooks = step.arrivals, step.departing
+            if embeds or num_scored or any(hooks) or lookahead is not None:
+                states = self._forward(layout.shape, num_scored, embeds, lookahead, *hooks)
             else:
                 states = self.graphs.forward(layout.shape)
         if not self.model.computes_logits:
@@ -177,13 +181,16 @@ class ModelRunner:
         embeds: tuple[Tensor, Tensor] | None = None,
         lookahead: Tensor | None = None,
         arrivals: Sequence[Arrival] = (),
+        departing: DepartingStep | None = None,
     ) -> Tensor:
         """The final hidden states at `logits_indices`. This is what a graph captures."""
         rows, page_size = self._batch.rows(shape.rows), self.limits.page_size
         self.device.ops.prepare_inputs(self.requests.table, rows, page_size)
         inputs = self._batch.model_inputs(shape, num_scored, embeds, lookahead)
         with while_arriving(self._regions, self.cache_layout, arrivals, self.device.ops) as regions:
-            states = self.loader.shard.forward(self.model, inputs, regions)
+            states = self.loader.shard.forward(
+                self.model, inputs, self.departing.watch(regions, departing)
+            )
         if self.model.computes_logits:
             self.sampler.take_states(states[: shape.rows])
         return states

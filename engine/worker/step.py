@@ -11,6 +11,7 @@ from engine.protocol.chunk import Chunk
 from engine.protocol.messages import StepResult
 from engine.protocol.results import Logprob
 from engine.worker.batch_layout import BatchLayout
+from engine.worker.departing_pages import DepartingStep
 from engine.worker.extra_outputs import ExtraOutputs
 from engine.worker.input_batch import Staging
 from engine.worker.request_states import Needs, RequestStates
@@ -35,6 +36,8 @@ class Step:
     state: StatePlan | None = None
     arrivals: list[Arrival] = field(default_factory=list)
     """The hits that it reads, and that are still being copied to the device."""
+    departing: DepartingStep | None = None
+    """Set if its pages go to another replica layer by layer."""
     row_errors: dict[int, str] = field(default_factory=dict)
     """Errors that count only if their row is kept."""
     prompt_logprobs: list[PromptLogprobs] = field(default_factory=list)

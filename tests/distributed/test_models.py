@@ -245,7 +245,6 @@ async def test_what_cannot_be_split_is_refused_by_name(tiny, settings, cause):
         (TP | {"expert_placement": "a.json"}, "expert_placement needs enable_expert_parallel"),
         (EP | {"eplb_config": {"step_interval": 5}}, "eplb_config needs enable_eplb"),
         (EP | {"enable_eplb": True, "eplb_config": {"window_size": 5}}, "window_size"),
-        (PP | {"dp": 2, "prefill_replicas": 1, "distributed_executor_backend": "ray"}, "on Ray"),
     ],
     ids=str,
 )

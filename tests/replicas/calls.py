@@ -1,22 +1,26 @@
 """HTTP calls to a real server, light enough for a script that should not import torch."""
 
 import json
+import os
 import random
 import time
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
 from tests.support.server import Server
 
 LONG = 900
+SPLIT = {"dp": 2, "prefill_replicas": 1, "max_num_batched_tokens": 16, "max_num_seqs": 4}
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def serve(model, **settings):
     usual = {"served_model_name": "m", "device": "cpu", "dtype": "float32", "admin_key": "admin"}
     usual |= {"host_cache": 0, "disk_cache": 0, "device_cache_tokens": 4096, "enforce_eager": True}
+    usual["peer_transport"] = "socket"
     return Server(model, **usual | settings)
 
 
@@ -70,6 +74,40 @@ def states(server):
 
 def generated(server):
     return [r["stats"] and r["stats"]["generated_tokens"] for r in server.stats()["replicas"]]
+
+
+def interrupt_a_prefill(server, victim_of):
+    """On a server with `SPLIT`, kill one of the prefill replica's processes while pages move."""
+
+    def moved():
+        return server.stats()["replicas"][0]["stats"]["peer"]["loaded_pages"]
+
+    def computed():
+        return server.stats()["replicas"][0]["stats"]["computed_tokens"]
+
+    Stream(server, prompt(100, 1), 1).finish()
+    assert (moved(), computed()) == (6, 4)
+    cores = cores_under(os.getpid())
+    cores[0].suspend()  # to learn which replica it is
+    until(lambda: "stuck" in states(server))
+    prefill = cores[states(server)[0] == "stuck"]
+    cores[0].resume()
+    until(lambda: states(server) == ["serving"] * 2)
+
+    victim = victim_of(prefill)
+    with ThreadPoolExecutor(1) as thread:
+        asking = thread.submit(lambda: Stream(server, prompt(1000)).finish())
+        while moved() == 6:
+            assert not asking.done()
+        victim.kill()
+        reply = asking.result()
+    assert (reply.cached, moved() < 6 + 62) == ({}, True)
+
+    until(lambda: server.stats()["core_restarts"] == 1 and states(server) == ["serving"] * 2)
+    before = computed()
+    Stream(server, prompt(100, 2), 1).finish()
+    assert computed() - before == 4
+    return {"prompt": prompt(1000), "tokens": reply.tokens, "logprobs": reply.logprobs}
 
 
 def cores_under(pid):

@@ -7,7 +7,7 @@ from engine.replicas.launcher import LocalLauncher
 from tests.support.in_process import InProcess
 
 SETTINGS = {"device": "cpu", "host_cache": 0, "disk_cache": 0, "device_cache_tokens": 4096}
-SETTINGS |= {"enforce_eager": True, "speculate": "off"}
+SETTINGS |= {"enforce_eager": True, "speculate": "off", "peer_transport": "socket"}
 
 
 @pytest.fixture

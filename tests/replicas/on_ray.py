@@ -18,9 +18,11 @@ import psutil
 
 from tests.replicas.calls import (
     LONG,
+    SPLIT,
     Stream,
     cores_under,
     generated,
+    interrupt_a_prefill,
     post,
     prompt,
     refusal,
@@ -162,11 +164,12 @@ def further_rank(model):
     return asyncio.run(run())
 
 
-def ranks_on_two_nodes(model):
-    def ranks():
-        below = psutil.Process().children(recursive=True)
-        return [p for p in below if p.status() != "zombie" and RANK in p.cmdline()]
+def ranks():
+    below = psutil.Process().children(recursive=True)
+    return [p for p in below if p.status() != "zombie" and RANK in p.cmdline()]
 
+
+def ranks_on_two_nodes(model):
     start_node(1, head=True)
     second = start_node(1)
     os.chdir(model)
@@ -183,6 +186,35 @@ def ranks_on_two_nodes(model):
         assert server.stop() == 0
     until(lambda: not cores_under(os.getpid()) + ranks(), 25)
     return {"prompt": prompt(100), "tokens": cold.tokens, "logprobs": cold.logprobs}
+
+
+def stages_fetch_from_peers(model):
+    """A replica is split over two nodes, so its ranks share no folder of sockets."""
+    start_node(3, head=True)
+    start_node(1)
+    with serve(model, dp=2, pp=2, **RAY) as server:
+        cold, fetched = [Stream(server, prompt(100)).finish() for _ in range(2)]
+        assert (fetched.logprobs, fetched.cached) == (cold.logprobs, {"peer": 96})
+        assert server.stop() == 0
+    return {"prompt": prompt(100), "tokens": cold.tokens, "logprobs": cold.logprobs}
+
+
+def ranks_prefill(model, transport="socket"):
+    def rank_of(core):
+        """The one that torch.distributed has connected to it."""
+        ends = {link.raddr for link in core.net_connections() if link.raddr}
+        (rank,) = [p for p in ranks() if ends & {link.laddr for link in p.net_connections()}]
+        return rank
+
+    start_node(2, head=True)
+    start_node(2)
+    with serve(model, tp=2, peer_transport=transport, **RAY | SPLIT) as server:
+        return interrupt_a_prefill(server, rank_of)
+
+
+def ranks_prefill_through_nixl(model):
+    os.environ |= {"UCX_NET_DEVICES": "lo", "UCX_TLS": "tcp"}
+    return ranks_prefill(model, "nixl")
 
 
 def abandoned(model):

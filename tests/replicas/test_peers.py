@@ -12,27 +12,26 @@ from tests.support.families import make_model, save
 from tests.support.models import prompt
 from tiers.peer import wire as peer_wire
 from tiers.peer.server import PeerServer
-from tiers.peer.wire import send_pages
+from tiers.peer.wire import send
 
 SPLIT = {"prefill_replicas": 1, "max_num_batched_tokens": 64, "max_num_seqs": 16}
 
 
-def flip_a_bit(link, pages):
-    link.sendall(peer_wire.NUMBER.pack(len(pages)))
-    for index, (key, page) in enumerate(pages):
-        link.sendall(bytes([page[0] ^ (index == 2)]) + page[1:] + peer_wire.trailer(key, page))
+def flip_a_bit(link, buffers):
+    """The first buffer is the offer, and the others are pages."""
+    send(link, [*buffers[:3], bytes([buffers[3][0] ^ 1]), buffers[3][1:], *buffers[4:]])
 
 
-def swap_pages(link, pages):
-    send_pages(link, pages[:2] + pages[:1:-1])
+def swap_pages(link, buffers):
+    send(link, buffers[:3] + buffers[:2:-1])
 
 
-def stop_short(link, pages):
-    link.sendall(peer_wire.NUMBER.pack(len(pages)) + pages[0][1][:99])
+def stop_short(link, buffers):
+    send(link, [buffers[0], buffers[1][:99]])
 
 
-def stall(link, pages):
-    stop_short(link, pages)
+def stall(link, buffers):
+    stop_short(link, buffers)
     link.recv(1)
 
 
@@ -69,7 +68,7 @@ async def test_peer_fetch_can_be_turned_off(replicas):
     ],
 )
 async def test_a_bad_transfer_is_a_miss(replicas, monkeypatch, fault, reused, miss):
-    monkeypatch.setattr(peer_wire, "send_pages", fault)
+    monkeypatch.setattr(peer_wire, "send", fault)
     monkeypatch.setattr(peer_wire, "DEADLINE", 0.3 if fault is stall else 30)
     async with replicas(routing="round-robin") as engine:
         cold, again = [await ask(engine, prompt(100)) for _ in range(2)]

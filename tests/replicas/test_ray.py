@@ -14,6 +14,10 @@ from tests.replicas.on_ray import kill
 from tests.support.models import expected_logprobs
 from tests.support.network import isolated
 
+needs_nixl = pytest.mark.skipif(
+    not importlib.util.find_spec("nixl"), reason="NIXL is not installed"
+)
+
 
 @pytest.fixture
 def run_scenario(tiny):
@@ -43,6 +47,9 @@ def run_scenario(tiny):
         pytest.param("two_nodes", marks=pytest.mark.full),
         pytest.param("shared_group", marks=pytest.mark.full),
         pytest.param("ranks_on_two_nodes", marks=pytest.mark.full),
+        pytest.param("stages_fetch_from_peers", marks=pytest.mark.full),
+        pytest.param("ranks_prefill", marks=pytest.mark.full),
+        pytest.param("ranks_prefill_through_nixl", marks=[pytest.mark.full, needs_nixl]),
     ],
 )
 def test_a_server_on_ray_matches_transformers(tiny, run_scenario, scenario):

@@ -133,5 +133,6 @@ class PeerClient:
         self._host.pool.hold(held := list(slots))
         reading = asyncio.create_task(self._nixl.read(offer.lease, buffers))
         reading.add_done_callback(lambda _: self._host.pool.release(held))
+        reading.add_done_callback(lambda _: reading.cancelled() or reading.exception())  # as seen
         async with asyncio.timeout(wire.DEADLINE):
             await asyncio.shield(reading)

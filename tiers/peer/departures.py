@@ -5,11 +5,13 @@ from collections.abc import AsyncIterator, Callable, Container, Sequence
 from contextlib import asynccontextmanager
 from itertools import takewhile
 
+from tiers.pages import Placement
+
 
 class Departure:
-    """One step's pages: the device page of each key."""
+    """One step's pages: the place of each key on the device."""
 
-    def __init__(self, pages: dict[bytes, int]) -> None:
+    def __init__(self, pages: dict[bytes, Placement]) -> None:
         self.pages = pages
         self.done_bytes = 0
         """In every page, the bytes before this offset have been computed."""
@@ -23,7 +25,7 @@ class Departures:
         self.on_progress: Callable[[Container[bytes]], None] = lambda keys: None
         self._steps: list[Departure] = []
 
-    def begin(self, pages: dict[bytes, int]) -> Departure:
+    def begin(self, pages: dict[bytes, Placement]) -> Departure:
         self._steps.append(departure := Departure(pages))
         return departure
 
@@ -38,7 +40,9 @@ class Departures:
             departure.pages = {}
 
     @asynccontextmanager
-    async def hold(self, keys: Sequence[bytes], start: int) -> AsyncIterator[tuple[list[int], int]]:
+    async def hold(
+        self, keys: Sequence[bytes], start: int
+    ) -> AsyncIterator[tuple[list[Placement], int]]:
         """The device pages of the leading keys and their `done_bytes`, if that is past `start`."""
         step = next((step for step in self._steps if keys and keys[0] in step.pages), None)
         if step is None or step.done_bytes <= start:

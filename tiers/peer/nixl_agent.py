@@ -21,7 +21,8 @@ from tiers.peer.wire import Lease
 
 T = TypeVar("T")
 
-_POLL_SECONDS, _OVERDUE_POLL_SECONDS = 0.0001, 0.1
+_POLL_SECONDS, _OVERDUE_POLL_SECONDS = 0.0001, 0.02
+_LINGER_SECONDS = 600.0
 
 
 class NixlAgent:
@@ -52,18 +53,13 @@ class NixlAgent:
 
     async def wait_until_read(self, lease: Lease) -> None:
         """Raises TimeoutError at the deadline. A read after that fails its checksum if it must."""
-
-        def is_read() -> bool:
-            for names in self._agent.get_new_notifs().values():
-                self._leases.difference_update(names)
-            return lease.name not in self._leases
-
         try:
             async with asyncio.timeout(wire.DEADLINE):
-                while not await self._poll(is_read):
+                while not await self._poll(lambda: self._is_read(lease)):
                     pass
-        finally:
-            self._leases.discard(lease.name)
+        except TimeoutError:
+            self._linger(lease, time.monotonic() + _LINGER_SECONDS)
+            raise
 
     async def read(self, lease: Lease, buffers: Sequence[memoryview]) -> None:
         """Fill `buffers` from the lease's first addresses, or raise ConnectionError.
@@ -88,6 +84,19 @@ class NixlAgent:
                 with contextlib.suppress(ConnectionError):
                     await self._call(lambda: self._agent.remove_remote_agent(name))
             raise
+
+    def _is_read(self, lease: Lease) -> bool:
+        for names in self._agent.get_new_notifs().values():
+            self._leases.difference_update(names)
+        return lease.name not in self._leases
+
+    def _linger(self, lease: Lease, until: float) -> None:
+        """Over TCP, an overdue read can end, and free its slots, only while this side polls."""
+        if lease.name in self._leases and time.monotonic() < until:
+            self._thread.submit(self._is_read, lease)
+            asyncio.get_running_loop().call_later(_OVERDUE_POLL_SECONDS, self._linger, lease, until)
+        else:
+            self._leases.discard(lease.name)
 
     def _connect(self, lease: Lease) -> bytes:
         if lease.agent not in self._peers:

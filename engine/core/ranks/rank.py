@@ -22,6 +22,7 @@ from engine.errors import EngineError
 from engine.ipc.mailbox import Address, Handler
 from engine.models.config import read_config
 from engine.protocol import messages as m
+from engine.protocol.chunk import Chunk
 from engine.protocol.stats import Stats
 from engine.worker.devices.selection import open_device
 from engine.worker.executor import Executor
@@ -43,6 +44,9 @@ class Rank:
 
     def send(self, message: rm.ToRank) -> None:
         match message:
+            case rm.ForExecutor(m.StepPlan() as plan):
+                chunks = list(map(self._translate_chunk, plan.chunks))
+                self.worker.executor.send(replace(plan, chunks=chunks))
             case rm.ForExecutor(inner):
                 self.worker.executor.send(inner)
             case rm.CutSteps():
@@ -102,6 +106,10 @@ class Rank:
                 stats.experts = self._shard.placement.stats()
         self._core.send(message)
 
+    def _translate_chunk(self, chunk: Chunk) -> Chunk:
+        pages = [(self._translate_key(key), page) for key, page in chunk.pages_for_peer]
+        return replace(chunk, pages_for_peer=pages)
+
     def _translate_page(self, page: PageRef) -> PageRef:
         parent = page.parent and self._translate_key(page.parent)
         return page._replace(key=self._translate_key(page.key), parent=parent)
@@ -116,7 +124,7 @@ class Rank:
 
 def _with_rank_sockets(start: m.StartCore, rank: int) -> m.StartCore:
     """A rank fetches pages from the same rank of other replicas, so each rank has a folder."""
-    if not start.replica.sockets:
+    if not start.replica.sockets or start.replica.placement:  # on Ray, its actor has made one
         return start
     folder = Path(start.replica.sockets, f"rank{rank}")
     folder.mkdir(exist_ok=True)

@@ -69,6 +69,11 @@ class CudaDevice(Device):
 
         return lambda work: waiter.submit(finish, launcher.submit(launch, work))
 
+    def record_event(self) -> Callable[[], object]:
+        event = Event(blocking=True)
+        event.record(torch.cuda.current_stream(self.ops.device))
+        return event.synchronize
+
     def graph_sizes(self, limit: int) -> list[int]:
         limit = min(limit, 512)
         sizes = (1, 2, 4, *range(8, 128, 8), *range(128, 512, 16))

@@ -52,6 +52,10 @@ class Device(ABC):
     def stream(self, name: str) -> Stream:
         """A new stream, which runs concurrently with the others."""
 
+    def record_event(self) -> Callable[[], object]:
+        """Call this through `call_in_order`. Its result blocks until the work so far is done."""
+        return lambda: None
+
     @abstractmethod
     def graph_sizes(self, limit: int) -> list[int]:
         """The batch sizes worth capturing, in rising order."""
