@@ -225,7 +225,6 @@ def test_parts_cover_their_whole_once_in_sizes_that_kernels_take():
         ({"tp": 5}, "tp 5 is more than the model's 4 attention heads"),
         ({"pp": 3}, "pp 3 is more than the model's 2 layers"),
         (EP, "needs a model with experts"),
-        (PP | {"model_impl": "transformers"}, "needs a tp and a pp of 1"),
         (TP | {"device": "cuda:99"}, "need 101 CUDA devices"),
         (TP | {"host_cache": 20000}, "at least one page of 32 KiB"),
     ],

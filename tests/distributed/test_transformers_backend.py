@@ -20,7 +20,7 @@ from tests.support.models import logprob_error, prompt
 DOCUMENT = prompt(100)
 full = pytest.mark.full
 FAMILIES = [*MODELS, *MORE_MODELS, "ministral3", "phi3"]
-CASES = [("gpt2", TP | PP), ("qwen2_moe", TP)]
+CASES = [("gpt2", TP | PP)]
 SWEEP = [(family, layout) for family in FAMILIES for layout in (TP, PP)]
 SWEEP += [("qwen2_moe", EP | PP), ("granitemoe", EP), ("gpt_neox", {"tp": 4})]
 SWEEP += [("starcoder2", {"tp": 3})]  # two KV heads, of which one is shared
@@ -32,7 +32,7 @@ def core_of(folder, layout, **settings):
 
 @pytest.mark.parametrize(
     ("family", "layout"),
-    CASES + [pytest.param(*case, marks=full) for case in SWEEP if case not in CASES],
+    CASES + [pytest.param(*case, marks=full) for case in SWEEP],
     ids=str,
 )
 @pytest.mark.usefixtures("ranks")
@@ -72,7 +72,8 @@ async def test_the_host_and_remote_tiers_hit(tmp_path, family):
 @full
 @pytest.mark.parametrize("family", ["gpt2", "olmo2", "qwen2_moe"])
 async def test_adapters_and_updates_reach_every_shard(tmp_path, family, ranks):
-    old, new = make(family), make(family, seed=1)
+    wide = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}  # packing pads
+    old, new = (make(family, seed=seed, **wide) for seed in (0, 1))
     names = {name.rpartition(".")[2] for name, _ in old.named_modules()}
     targets = names & {"c_attn", "c_fc", "c_proj", "q_proj", "k_proj", "o_proj"}
     adapted = save_lora(old, tmp_path / "lora", target_modules=sorted(targets))
@@ -166,6 +167,15 @@ async def test_code_that_reaches_across_stages_fails_the_check_at_start(tmp_path
     with pytest.raises(EngineError, match=r"phi.*cannot be split by this tp and pp"):
         async with core_of(folder, PP):
             pass
+
+
+@full
+def test_a_split_model_compiles(tmp_path):
+    folder, replies = save(make("gpt2"), tmp_path), []
+    for settings in ({}, TP | PP | {"compile": True}):
+        with serve(folder, **settings) as server:
+            replies.append(Stream(server, DOCUMENT).finish().logprobs)
+    assert replies[1] == pytest.approx(replies[0], abs=0.001)
 
 
 @full
