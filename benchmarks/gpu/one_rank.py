@@ -65,9 +65,9 @@ def check_collectives(device: Device, group: GroupOfOne) -> int:
     graphs = []  # They share memory, so none may be dropped before the others.
     for name, call in calls.items():
         for beside in (False, True):
-            eager = partial(step, call, beside)
+            eager: Callable[[], Tensor] = partial(step, call, beside)
             graphs.append(device.capture(eager))
-            for how, run in {"eager": eager, "captured": graphs[-1]}.items():
+            for how, run in (("eager", eager), ("captured", graphs[-1])):
                 x.normal_()
                 if not torch.equal(run(), x):
                     raise RuntimeError(f"the {how} {name} gave other values")

@@ -8,6 +8,7 @@ from transformers.models.olmo2 import Olmo2Config
 from transformers.models.phi import modeling_phi
 
 from engine import EngineError
+from engine.models.transformers_backend import tensor_parallel
 from engine.protocol import messages as m
 from tests.distributed.layouts import CP, DP, EP, PP, SP, TP, split_core
 from tests.distributed.test_processes import ranks_among
@@ -166,6 +167,35 @@ async def test_code_that_reaches_across_stages_fails_the_check_at_start(tmp_path
         pass
     with pytest.raises(EngineError, match=r"phi.*cannot be split by this tp and pp"):
         async with core_of(folder, PP):
+            pass
+
+
+@full
+@pytest.mark.parametrize("family", ["opt", "gpt2"])
+@pytest.mark.usefixtures("ranks")
+async def test_a_model_without_any_plan(tmp_path, monkeypatch, family):
+    monkeypatch.delitem(tensor_parallel._MORE_PLANS, family)
+    model = make(family)
+    async with core_of(save(model, tmp_path), {"tp": 3}) as core:
+        assert logprob_error(model, DOCUMENT, await core.generate(DOCUMENT, 3)) < 0.001
+
+
+@full
+@pytest.mark.usefixtures("ranks")
+async def test_layers_that_return_tuples(tmp_path, monkeypatch):
+    model, layer = make("phi"), modeling_phi.PhiDecoderLayer
+    folder, forward, call = save(model, tmp_path), layer.forward, layer.__call__
+    monkeypatch.setattr(layer, "forward", lambda *args, **more: (forward(*args, **more), None))
+    monkeypatch.setattr(layer, "__call__", lambda *args, **more: call(*args, **more)[0])
+    async with core_of(folder, PP) as core:
+        assert logprob_error(model, DOCUMENT, await core.generate(DOCUMENT, 3)) < 0.001
+
+
+@full
+@pytest.mark.usefixtures("ranks")
+async def test_layers_that_share_kv_are_refused_as_stages(tmp_path):
+    with pytest.raises(EngineError, match="pass on more than their hidden states, so pp must be 1"):
+        async with core_of(save(make("gemma4_text"), tmp_path), PP):
             pass
 
 
