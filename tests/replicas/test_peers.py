@@ -30,6 +30,10 @@ def stop_short(link, buffers):
     send(link, [buffers[0], buffers[1][:99]])
 
 
+def garble_the_offer(link, buffers):
+    send(link, [buffers[0][:4], bytes(len(buffers[0]) - 4)])
+
+
 def stall(link, buffers):
     stop_short(link, buffers)
     link.recv(1)
@@ -64,6 +68,7 @@ async def test_peer_fetch_can_be_turned_off(replicas):
         (flip_a_bit, {"peer": 32}, "damaged"),
         (swap_pages, {"peer": 32}, "damaged"),
         (stop_short, {}, "unavailable"),
+        (garble_the_offer, {}, "unavailable"),
         (stall, {}, "unavailable"),
     ],
 )

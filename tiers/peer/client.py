@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from operator import eq
 
+import msgspec
+
 from tiers.backend import Loaded
 from tiers.backoff import Backoff
 from tiers.host.tier import HostTier
@@ -73,7 +75,7 @@ class PeerClient:
                         loaded = await self._complete(link, offer, pages, incomplete)
                     elif offer.count:
                         await self._add_layers(link, offer, incomplete)
-        except OSError as error:
+        except (OSError, msgspec.DecodeError) as error:
             self._stats.faults += 1
             backoff.failed(error)
             return Loaded([], "unavailable")
