@@ -149,6 +149,9 @@ class Lockstep:
                 return
 
     def _send_step(self, plans: list[m.StepPlan | None]) -> None:
+        """A rebalancing goes before a step, so that no rank is closed in the middle of one."""
+        if self._eplb_interval and self._num_steps and self._num_steps % self._eplb_interval == 0:
+            self._to_ranks(ForExecutor(m.Command(INTERNAL_ID, m.Rebalance())))
         config, largest = self._config, max(_num_tokens(plan) for plan in plans if plan)
         in_halves = config.enable_microbatch and largest >= config.min_overlapped_tokens
         if in_halves != self._in_halves:
@@ -161,8 +164,6 @@ class Lockstep:
                 self._balancer.on_planned(plan)
         self._in_flight.append(plans)
         self._num_steps += 1
-        if self._eplb_interval and self._num_steps % self._eplb_interval == 0:
-            self._to_ranks(ForExecutor(m.Command(INTERNAL_ID, m.Rebalance())))
 
     def _to_ranks(self, message: ToRank) -> None:
         for rank in self._ranks:

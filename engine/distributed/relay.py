@@ -137,10 +137,11 @@ class Relay:
                     self._frontend.send(command)
 
     def _send_plan(self, plan: m.StepPlan) -> None:
+        """A rebalancing goes before a step, so that no rank is closed in the middle of one."""
+        if self._interval and self._steps and self._steps % self._interval == 0:
+            self._send(ForExecutor(m.Command(INTERNAL_ID, m.Rebalance())))
         self._send(ForExecutor(stripped(plan)))
         self._steps += 1
-        if self._interval and self._steps % self._interval == 0:
-            self._send(ForExecutor(m.Command(INTERNAL_ID, m.Rebalance())))
 
     def _on_pages_missing(self, request_id: int, rank: int, pages: int) -> None:
         """The frontend answers once, so it is asked only when every rank has searched its tiers."""
