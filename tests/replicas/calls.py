@@ -13,7 +13,7 @@ import psutil
 from tests.support.server import Server
 
 LONG = 900
-SPLIT = {"dp": 2, "prefill_replicas": 1, "max_num_batched_tokens": 16, "max_num_seqs": 4}
+SPLIT = {"dp": 2, "prefill_replicas": 1, "max_num_batched_tokens": 4, "max_num_seqs": 2}
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
