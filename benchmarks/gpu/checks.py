@@ -30,6 +30,7 @@ _KERNELS: Checks = {
         ("sparse attention", "sparse", "test"),
         ("quantized KV", "quantized_kv", "test"),
         ("shared prefixes", "cascade_attention", "test"),
+        ("merged attention", "log_sum_exp", "test"),
         ("attention's bits", "invariant_attention", "arrangement and not latent"),
         ("latent attention's bits", "invariant_attention", "arrangement and latent"),
         ("other splits of attention", "invariant_attention", "not arrangement"),
