@@ -26,15 +26,18 @@ from tiers.peer.wire import max_pages
 
 
 async def open_nixl(config: EngineConfig, arena: Arena) -> NixlAgent | None:
-    """None if pages are to move through sockets."""
-    if config.peer_transport == "socket":
+    """None if pages are to move through sockets.
+
+    On one machine NIXL must be asked for: its port would let other users read the host tier.
+    """
+    local = config.distributed_executor_backend != "ray"
+    if config.peer_transport == "socket" or (local and config.peer_transport == "auto"):
         return None
     if not importlib.util.find_spec("nixl"):
         if config.peer_transport == "auto":
             return None
         raise EngineError('peer_transport nixl needs NIXL: pip install "kvtier[nixl]"')
     try:
-        local = config.distributed_executor_backend != "ray"
         return await asyncio.to_thread(NixlAgent, arena, local)
     except Exception as error:  # NIXL's errors have no base class of their own
         raise EngineError(f"NIXL did not start ({error}): set peer_transport to socket") from None

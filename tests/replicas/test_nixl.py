@@ -6,12 +6,15 @@ import threading
 
 import pytest
 
+from engine.config import make_config
+from engine.core.peers import open_nixl
 from engine.errors import EngineError
 from tests.replicas import calls
 from tests.replicas.asking import ask, each, settle, until
 from tests.replicas.fake_nixl import use_nixl
 from tests.support.models import expected_logprobs, prompt
 from tests.support.server import is_idle
+from tiers.host.arena import Arena
 from tiers.peer import wire
 from tiers.peer.nixl_agent import NixlAgent
 
@@ -22,7 +25,7 @@ REAL = [pytest.param(kind, marks=pytest.mark.full) for kind in ("tcp", "self,sm,
 async def engine(request, replicas, monkeypatch):
     use_nixl(request.param, monkeypatch)
     monkeypatch.setattr(wire, "receive", None)  # no page may cross a socket
-    async with replicas(routing="round-robin", peer_transport="auto") as engine:
+    async with replicas(routing="round-robin", peer_transport="nixl") as engine:
         yield engine
 
 
@@ -53,6 +56,13 @@ async def test_an_overdue_read_is_a_miss_and_holds_its_slots_until_it_ends(engin
     assert each(stats, "host")[1]["held_pages"] > 0
     may_end.set()
     assert (await settle(engine))["peer"]["loaded_pages"] == 0
+
+
+@pytest.mark.parametrize(("backend", "used"), [("mp", False), ("ray", True)])
+async def test_by_default_nixl_opens_no_port_on_one_machine(backend, used, monkeypatch):
+    use_nixl("fake", monkeypatch)
+    config = make_config(model="m", dp=2, distributed_executor_backend=backend)
+    assert bool(await open_nixl(config, Arena(1, 4096))) == used
 
 
 async def test_nixl_is_refused_by_name_if_it_is_missing(replicas, monkeypatch):
