@@ -154,7 +154,11 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     ] = None
     dllm_unmasking_strategy: Annotated[
         Literal["low_confidence_dynamic", "low_confidence_static", "sequential"] | None,
-        about("block diffusion", "which tokens a pass fixes (default: the first of these)"),
+        about(
+            "block diffusion",
+            "low_confidence_dynamic (the default), low_confidence_static or sequential",
+            "NAME",
+        ),
     ] = None
 
     device: Annotated[

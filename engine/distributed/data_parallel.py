@@ -28,8 +28,8 @@ class DataParallelShard(RankShard):
 
     def __init__(self, config: EngineConfig, ops: Ops, rendezvous: Rendezvous) -> None:
         super().__init__(config, ops, rendezvous)
-        self.in_halves = False
-        """Whether all ranks run the next step as two microbatches."""
+        self.in_halves = config.enable_microbatch
+        """Whether all ranks run the next step as two microbatches. The profile run is one such."""
         self._microbatches, self._expert_layers = Microbatches(ops), list[AllToAllExperts]()
         group = ProcessGroup(rendezvous, "experts", range(self.world_size), ops.device)
         self.placement = ExpertPlacement(config, ops, group, self._add_experts)

@@ -56,7 +56,7 @@ class Lockstep:
         self._replies = ReplyCollector(range(len(ranks)))
         self._commands = deque[m.Command]()  # one at a time, or schedulers might reorder them
         self._num_steps, self._busy_seconds, self._num_closed = 0, 0.0, 0
-        self._in_halves = False
+        self._in_halves = config.enable_microbatch
 
     async def run(self, inbox: Mailbox[m.ToScheduler]) -> None:
         """Deal the frontend's messages to the schedulers, until it has gone."""

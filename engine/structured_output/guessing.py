@@ -12,9 +12,6 @@ from engine.errors import EngineError
 from engine.protocol.grammar import Vocabulary
 from engine.structured_output.matcher import Matcher
 
-MAX_SECONDS = 0.002
-"""The CPU time after which a guess ends, since every other reply waits for it."""
-
 _MAX_BYTES = 96
 _MAX_KEY_TRIES = 32
 _TAIL_BYTES = 512  # of a reply, in which its habits are looked up
@@ -64,27 +61,32 @@ class Spelling:
 
 
 class Guesser:
-    """Guesses for one reply, whose `matcher` it leaves as it found it."""
+    """Guesses for one reply. Its `matcher` is its own, since a mask that fails breaks one."""
 
     def __init__(self, matcher: Matcher, spelling: Spelling, keys: Sequence[str]) -> None:
         """`keys` are the grammar's property names as JSON strings, in their declared order."""
         self._matcher, self._spelling = matcher, spelling
         self._keys = [key.encode() for key in keys]
+        self._num_accepted, self._broken = 0, False
 
-    def guess(self, reply: Sequence[int]) -> list[int]:
-        """The tokens that should follow `reply`, which the matcher has accepted."""
+    def guess(self, reply: Sequence[int], deadline: float) -> list[int]:
+        """The tokens that should follow `reply`. It stops at `deadline`, in `time.thread_time`."""
+        if self._broken:
+            return []
         latest, texts = reply[-_TAIL_BYTES // 4 :], self._spelling.texts
         text, guessed = b"".join([texts[token] for token in latest])[-_TAIL_BYTES:], b""
-        deadline = time.thread_time() + MAX_SECONDS
         try:
+            for token in reply[self._num_accepted :]:
+                self._matcher.accept(token)
+            self._num_accepted = len(reply)
             while len(guessed) < _MAX_BYTES and time.thread_time() < deadline:
                 if not (piece := next(filter(self._take, self._pieces(text + guessed)), b"")):
                     break
                 guessed += piece
-        except (EngineError, RuntimeError):
-            pass  # The reply fails by itself if it ever gets there.
-        finally:
             self._matcher.rollback(len(guessed))
+        except (EngineError, RuntimeError):  # the reply itself may never go that way
+            self._broken = True
+            return []
         return self._spelling.tokens(guessed, latest)
 
     def _pieces(self, text: bytes) -> Iterator[bytes]:

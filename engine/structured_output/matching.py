@@ -39,9 +39,9 @@ class Grammars:
             matchers.append(backend.matcher(loaded, compiled))
         return UnionMatcher(matchers) if matchers[1:] else matchers[0]
 
-    def guesser(self, matcher: Matcher, alternatives: Sequence[CompiledGrammar]) -> Guesser:
+    def guesser(self, alternatives: Sequence[CompiledGrammar]) -> Guesser:
         keys = [key for compiled in alternatives for key in compiled.property_names]
-        return Guesser(matcher, self._spelling, keys)
+        return Guesser(self.matcher(alternatives), self._spelling, keys)
 
     @cached_property
     def _spelling(self) -> Spelling:

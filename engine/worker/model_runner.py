@@ -82,7 +82,7 @@ class ModelRunner:
         shape = BatchShape.of(plan, drafts, has_lora=bool(slots))
         arrivals = self._arriving(plan)
         departing = None if self.is_drafter else self.departing.begin(plan)
-        shape = self.graphs.padded(shape, not (arrivals or departing) and _is_capturable(plan))
+        shape = self.graphs.padded(shape, not arrivals and _is_capturable(plan))
         layout = BatchLayout(plan, drafts, shape)
         indices, samples = layout.request_indices, self.model.computes_logits
         samples &= bool(plan.decodes) or any(chunk.do_sample for chunk in plan.chunks)
@@ -213,4 +213,5 @@ class ModelRunner:
 
 
 def _is_capturable(plan: StepPlan) -> bool:
-    return not any(chunk.target_ids or has_inputs_embeds(chunk) for chunk in plan.chunks)
+    """By the plan alone, since all ranks must pad a step alike."""
+    return not any(c.target_ids or c.pages_for_peer or has_inputs_embeds(c) for c in plan.chunks)

@@ -7,6 +7,7 @@ from pathlib import Path
 import aiohttp
 from aiohttp import web
 from multidict import CIMultiDict
+from yarl import URL
 
 from engine.errors import Unavailable
 from server.http.bodies import read_bytes
@@ -42,7 +43,7 @@ class Forwarder:
         await self._session.close()
 
     async def _forward(self, request: web.Request) -> web.StreamResponse:
-        url = request.url.with_scheme("http").with_host("primary").with_port(None)
+        url = URL(f"http://primary{request.rel_url.raw_path_qs}", encoded=True)
         body, headers = await read_bytes(request), _end_to_end(request.headers)
         try:
             answer = await self._session.request(

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -35,7 +36,7 @@ def some(format, **how):
 def read(folder, config, tensors, setting=None):
     """Every tensor must be used."""
     checkpoint = saved(folder, {f"{MODULE}.{name}": value for name, value in tensors.items()})
-    loader = WeightLoader(None, checkpoint, Quantizer(setting, config))
+    loader = WeightLoader(Mock(device="cpu"), checkpoint, Quantizer(setting, config))
     weight = loader.quantizer.read(checkpoint, MODULE, OUTPUTS, INPUTS)
     loader.finish()
     checkpoint.finish()

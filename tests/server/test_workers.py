@@ -87,6 +87,7 @@ def test_workers_share_the_cache_and_the_counts(server):
     assert next(firsts) - next(firsts) == 2
     for page in from_each(lambda: get(server, "/metrics").text):
         assert f"kvtier_generated_tokens_total {float(after['generated_tokens'])}" in page
+    assert requests.get(f"{server.url}/health?a=%20b", headers={"Host": "a:b"}).ok
     assert "/admin/weights" in get(server, "/openapi.json").json()["paths"]
     assert requests.post(f"{server.url}/admin/pause").status_code == 401
 

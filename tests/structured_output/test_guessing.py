@@ -2,16 +2,19 @@
 
 import json
 import random
+from math import inf
+from types import SimpleNamespace
 
 import pytest
 
 from engine.frontend.tokenizer import Tokenizer
 from engine.models.files import locate
-from engine.protocol.core_request import LogitsParams
-from engine.structured_output import guessing
+from engine.protocol.core_request import CoreRequest, LogitsParams
 from engine.structured_output.declared_keys import declared_keys
+from engine.worker.spec_decode import grammar
 from engine.worker.spec_decode.draft_length import DraftLengthPolicy
 from engine.worker.spec_decode.ngram import NgramProposer
+from engine.worker.spec_decode.proposer import DraftContext
 from tests.structured_output.bench import Bench
 from tests.support.core import open_core
 from tests.support.models import DISTILGPT2, EOS, VOCABULARY, prompt
@@ -29,17 +32,9 @@ ORDER = closed(
 ) | {"$defs": {"Item": closed(name={"type": "string"}, count={"type": "integer"})}}
 
 
-@pytest.fixture(autouse=True)
-def unhurried(monkeypatch):
-    monkeypatch.setattr(guessing, "MAX_SECONDS", 60)
-
-
 def guess(bench, compiled, text):
     tokens = [bench.texts.index(bytes([byte])) for byte in text.encode()]
-    matcher = bench.after(compiled, tokens)
-    allowed = bench.allowed(matcher)
-    guessed = bench.grammars.guesser(matcher, compiled).guess(tokens)
-    assert bench.allowed(matcher) == allowed
+    guessed = bench.grammars.guesser(compiled).guess(tokens, inf)
     return b"".join(bench.texts[token] for token in guessed).decode()
 
 
@@ -71,16 +66,41 @@ def test_keys_follow_references_however_many():
     assert declared_keys(schema) == ['"a"', '"properties"', '"é"']
 
 
-def test_guessing_leaves_no_trace_in_a_matcher(bench):
+def test_a_guesser_that_follows_a_reply_guesses_as_a_new_one_would(bench):
     compiled, dice = bench.compile(json=ORDER), random.Random(0)
     for _ in range(5):
-        plain, used, reply = bench.grammars.matcher(compiled), bench.grammars.matcher(compiled), []
-        guesser = bench.grammars.guesser(used, compiled)
+        matcher, guesser, reply = (
+            bench.grammars.matcher(compiled),
+            bench.grammars.guesser(compiled),
+            [],
+        )
         while len(reply) < 80 and bench.end not in reply:
-            guesser.guess(reply)
-            assert bench.allowed(used) == bench.allowed(plain)
-            reply.append(dice.choice(bench.allowed(plain)))
-            assert plain.accept(reply[-1]) and used.accept(reply[-1])
+            assert guesser.guess(reply, inf) == bench.grammars.guesser(compiled).guess(reply, inf)
+            reply.append(dice.choice(bench.allowed(matcher)))
+            assert matcher.accept(reply[-1])
+
+
+async def test_a_steps_guesses_share_one_budget_and_a_slow_grammar_gets_no_more(monkeypatch):
+    clock, proposer = SimpleNamespace(now=0), grammar.GrammarProposer()
+    monkeypatch.setattr(grammar, "time", SimpleNamespace(thread_time=lambda: clock.now))
+
+    def add(seconds):
+        def guess(reply, deadline):
+            clock.now += seconds
+            return [1]
+
+        seq = DraftContext(CoreRequest(max_tokens=9), [0, 0], 10)
+        proposer.add_request(seq, SimpleNamespace(guess=guess))
+        return seq
+
+    async def step():
+        for seq in seqs:
+            seq.tokens.append(1)
+        await proposer.draft({})
+        return [len(proposer.acceptance_probs(seq, 4)) for seq in seqs]
+
+    seqs = [add(1), *(add(0.0015) for _ in range(3))]
+    assert [await step(), await step()] == [[0, 0, 0, 0], [0, 1, 1, 0]]
 
 
 def test_a_real_tokenizers_json_takes_half_the_steps():
@@ -88,12 +108,12 @@ def test_a_real_tokenizers_json_takes_half_the_steps():
     bench = Bench(tokenizer.vocabulary(tokenizer.size, {50256}))
     order = {"order_id": 7, "status": "pending", "item": {"name": "lock", "count": 2}}
     reply, compiled = tokenizer.encode(json.dumps(order)), bench.compile(json=ORDER)
-    matcher, done, steps = bench.grammars.matcher(compiled), 0, 0
-    guesser = bench.grammars.guesser(matcher, compiled)
+    guesser, done, steps = bench.grammars.guesser(compiled), 0, 0
     while done < len(reply):
         steps += 1
-        for guessed, token in zip([*guesser.guess(reply[:done]), -1], reply[done:], strict=False):
-            done += matcher.accept(token)
+        guesses = [*guesser.guess(reply[:done], inf), -1]
+        for guessed, token in zip(guesses, reply[done:], strict=False):
+            done += 1
             if guessed != token:
                 break
     assert steps <= len(reply) / 2
@@ -104,10 +124,12 @@ async def test_forced_tokens_cost_no_step_and_change_no_bit(tiny, monkeypatch):
         return {seq: len(each) for seq, each in probs.items() if each}
 
     monkeypatch.setattr(DraftLengthPolicy, "allocate", allocate)
+    for limit in ("_STEP_SECONDS", "_SLOW_SECONDS"):
+        monkeypatch.setattr(grammar, limit, inf)
     monkeypatch.setattr(NgramProposer, "acceptance_probs", lambda *_: [])
     bench = Bench(vocabulary := Tokenizer(tiny).vocabulary(VOCABULARY, {EOS}))
-    grammar = bench.compile(regex=r"[a-z]{3} is the first, [a-z]{3} is next, and [a-z]{3}")
-    options = {"logits_params": LogitsParams(grammars=grammar, vocabulary=vocabulary)}
+    compiled = bench.compile(regex=r"[a-z]{3} is the first, [a-z]{3} is next, and [a-z]{3}")
+    options = {"logits_params": LogitsParams(grammars=compiled, vocabulary=vocabulary)}
     answers = []
     for speculate in ("off", "ngram"):
         async with open_core(tiny, speculate=speculate) as core:

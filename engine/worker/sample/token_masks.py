@@ -115,7 +115,7 @@ class TokenMasks:
             if params.grammars and params.vocabulary:
                 self._grammars = self._grammars or Grammars(params.vocabulary)
                 matcher = await asyncio.to_thread(self._grammars.matcher, params.grammars)
-                guesser = await asyncio.to_thread(self._grammars.guesser, matcher, params.grammars)
+                guesser = await asyncio.to_thread(self._grammars.guesser, params.grammars)
                 self._speculator.add_grammar(request_id, guesser)
             allowed = AllowedTokens(params, submit.core_request.end_tokens, matcher)
             for token in submit.output:

@@ -38,7 +38,7 @@ class NoSpeculator:
         """Start to track a request."""
 
     def add_grammar(self, request_id: int, guesser: Guesser) -> None:
-        """A request's grammar has loaded. It accepts each step's tokens before `observe` does."""
+        """A request's grammar has loaded."""
 
     def remove_request(self, request_id: int) -> None:
         """The request has finished."""
