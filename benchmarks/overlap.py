@@ -148,9 +148,9 @@ async def measure(name: str, overlaps: bool, options: argparse.Namespace) -> Row
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.overlap", description=__doc__)
-    parser.add_argument("--width", type=int, default=768, help="a multiple of 128")
-    parser.add_argument("--layers", type=int, default=12)
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--width", type=int, default=2048, help="a multiple of 128")
+    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=31)
     parser.add_argument("--only", choices=list(CASES))
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()

@@ -1,8 +1,7 @@
 """Where a request's outputs go: through its output processor, to the caller that waits for them."""
 
 import logging
-from collections.abc import Iterator
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -15,8 +14,6 @@ from engine.protocol.core_output import Output
 from engine.protocol.results import Delta
 
 log = logging.getLogger("kvtier")
-
-M = TypeVar("M")
 
 
 class Reply(Protocol):
@@ -83,28 +80,6 @@ class LocalReply:
     def _finish(self) -> None:
         self._finished = True
         self._actor.send(m.Abort(self._request_id))
-
-
-def with_outputs_joined(messages: list[M]) -> Iterator[M | m.Outputs]:
-    """A process that has fallen some steps behind catches up with one output for each request."""
-    joined, latest = list[Output](), dict[int, Output]()
-    for message in messages:
-        if not isinstance(message, m.Outputs):
-            if joined:
-                yield m.Outputs(joined)
-                joined, latest = [], {}
-            yield message
-            continue
-        for output in message.outputs:
-            earlier = latest.get(output.request_id)
-            if earlier is None or output.error or output.extra or earlier.extra or earlier.error:
-                joined.append(output)
-                latest[output.request_id] = output
-            else:
-                earlier.tokens += output.tokens
-                earlier.finish_reason = output.finish_reason
-    if joined:
-        yield m.Outputs(joined)
 
 
 def _token_by_token(output: Output) -> list[Output]:

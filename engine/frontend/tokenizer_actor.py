@@ -1,5 +1,6 @@
 """The actor between callers and the core: admission, detokenizing, and replay after a crash."""
 
+import asyncio
 import time
 from collections import deque
 from dataclasses import dataclass, field
@@ -10,7 +11,8 @@ from msgspec.structs import replace
 from engine.config import EngineConfig
 from engine.core.client import CoreClient
 from engine.errors import EngineError, Overloaded, Unavailable
-from engine.frontend.reply import Reply, with_outputs_joined
+from engine.frontend.pacing import Pacer, with_outputs_joined
+from engine.frontend.reply import Reply
 from engine.ipc.mailbox import Address, Mailbox
 from engine.protocol import messages as m
 from engine.protocol.core_output import CacheHit, Output
@@ -53,6 +55,7 @@ class TokenizerActor:
         self.lost_weights = False
         self._config = config
         self._core = core
+        self._pacer = Pacer()
         self._requests: dict[int, RequestState] = {}
         self._query_callers: dict[int, Address[m.Query | EngineError]] = {}
         self._queued_tokens = 0  # in the prompts of requests that have no output yet
@@ -66,7 +69,12 @@ class TokenizerActor:
 
     async def run(self, inbox: Mailbox[ToTokenizer]) -> None:
         while True:
-            for message in with_outputs_joined(await inbox.receive()):
+            messages = await inbox.receive()
+            if wait := self._pacer.wait(messages, time.monotonic()):
+                await asyncio.sleep(wait)
+                messages += inbox.take()
+            self._pacer.on_delivery(messages, time.monotonic())
+            for message in with_outputs_joined(messages):
                 self._handle(message)
             while self._pauses and not any(r.started for r in self._requests.values()):
                 pause, caller = self._pauses.pop()
@@ -140,17 +148,14 @@ class TokenizerActor:
         if request is None:  # it ended here while the core was a step ahead
             return
         if output.error:
-            self._fail(
-                request_id, (Unavailable if output.unavailable else EngineError)(output.error)
-            )
+            kind = Unavailable if output.unavailable else EngineError
+            self._fail(request_id, kind(output.error))
             return
-        if not request.output:
+        if is_first := not request.output:
             self._queued_tokens -= len(request.message.prompt)
             if output.cache_hit and request.message.core_request.cache_salt is None:  # or private
                 self._note_recent(request, output.cache_hit, now)
-        self.latencies.observe(
-            now - request.last_output_time, len(output.tokens), not request.output
-        )
+        self.latencies.observe(now - request.last_output_time, len(output.tokens), is_first)
         request.last_output_time = now
         request.output += [token.token_id for token in output.tokens]
         request.reply.deliver(output)

@@ -44,6 +44,9 @@ class Mailbox(Generic[M]):
         if not self._messages:
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
+        return self.take()
+
+    def take(self) -> list[M]:
         messages, self._messages = self._messages, []
         return messages
 

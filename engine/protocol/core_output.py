@@ -25,7 +25,7 @@ class ExtraOutput(msgspec.Struct, array_like=True):
     speech: WindowFindings | None = None
 
 
-class Output(msgspec.Struct, array_like=True, gc=False):
+class Output(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     request_id: int
     tokens: list[Logprob]
     finish_reason: FinishReason | None = None

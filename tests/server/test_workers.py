@@ -12,9 +12,9 @@ import pytest
 import requests
 from transformers import AutoModelForCausalLM
 
-from engine.frontend.reply import with_outputs_joined
+from engine.frontend.pacing import Pacer, with_outputs_joined
 from engine.protocol import messages as m
-from engine.protocol.core_output import Output
+from engine.protocol.core_output import CacheHit, Output
 from engine.protocol.results import Logprob
 from tests.support.adapters import save_lora
 from tests.support.http import answer, client, serve, serve_here
@@ -174,6 +174,18 @@ def test_outputs_are_joined_but_never_across_another_message():
     ]
     assert seen == [(1, 2, "stop", None), (2, 1, None, None), (2, 1, None, "x")]
     assert (closed, last) == (m.Closed(), step(2))
+
+
+def test_only_many_quick_streams_wait_and_never_a_first_token_or_another_message():
+    def wait(streams, seconds_apart, *others, **fields):
+        pacer, step = Pacer(), m.Outputs([Output(0, [], **fields)] * streams)
+        for now in (1, 1 + seconds_apart):
+            pacer.on_delivery([step], now)
+        return pacer.wait([step, *others], 1 + 2 * seconds_apart)
+
+    assert (wait(100, 0.002), wait(1000, 0.002)) == pytest.approx((0.023, 0.038))
+    assert wait(1000, 0.041) == wait(1, 0.00005) == wait(64, 0.007) == 0
+    assert wait(1000, 0.002, m.Abort(0)) == wait(1000, 0.002, cache_hit=CacheHit({}, None)) == 0
 
 
 @pytest.mark.full

@@ -9,8 +9,9 @@ from pathlib import Path
 from engine.errors import EngineError, Overloaded, Unavailable
 from engine.frontend.adapter_registry import AdapterLease, Adapters
 from engine.frontend.frontend import Frontend
+from engine.frontend.pacing import with_outputs_joined
 from engine.frontend.preprocessor import TextAssets, load_text_assets
-from engine.frontend.reply import Reply, with_outputs_joined
+from engine.frontend.reply import Reply
 from engine.frontend.tokenizer_actor import RequestState
 from engine.frontend.tracing import Tracer, open_tracer
 from engine.frontend.workers import messages as w
