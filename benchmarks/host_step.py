@@ -27,7 +27,7 @@ from engine.scheduler.prefix_cache import PrefixCache
 from engine.scheduler.scheduler import Scheduler
 from engine.worker.devices.cpu import CpuDevice
 from engine.worker.devices.cuda import CudaDevice
-from engine.worker.spec_decode.speculator import NoSpeculator
+from engine.worker.spec_decode.speculator import SpeculatorBase
 from engine.worker.startup import load
 from engine.worker.step import Step
 from engine_kernels.cpu import CpuOps
@@ -53,7 +53,7 @@ class Host:
         config = make_config(model=str(folder), load_format="dummy", device_cache_tokens=tokens)
         config = msgspec.structs.replace(config, disk_cache=0)
         loaded = load(config, folder, LikeAGpu(CpuOps(torch.device("cpu"), torch.float16)))
-        self._runner, self._speculator = loaded.runner, loaded.speculator or NoSpeculator()
+        self._runner, self._speculator = loaded.runner, loaded.speculator or SpeculatorBase()
         self.to_tiers: list[m.ToTiers] = []
         capacities = dict.fromkeys(TIERS, tokens // PAGE)
         cache = PrefixCache(b"", PAGE, 1, capacities, Handler(self.to_tiers.append))

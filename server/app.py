@@ -67,7 +67,7 @@ def create_private_app(
 
     name = frontend.model_names[0]
     app.add_routes([web.get("/health", health), *routes_by_model(frontends, _stats_routes)])
-    app.add_routes(WeightRoutes(frontend, name).routes())
+    app.add_routes(WeightRoutes(frontend).routes())
     app.add_routes(CacheRoutes(frontend, name, *extras.values()).routes())
     app.add_routes(ReplicaRoutes(frontend).routes())
     app.add_routes([*MetricsRoutes(*frontends).routes(), web.get("/openapi.json", openapi)])

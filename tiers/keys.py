@@ -4,6 +4,8 @@ import hashlib
 import struct
 from collections.abc import Mapping, Sequence
 
+KEY_BYTES = 32
+
 _KEY_FORMAT = b"1"  # not the version of a cache folder: a new one must keep the old keys
 
 

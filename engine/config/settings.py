@@ -123,7 +123,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
 
     quantization: Annotated[
         str | None,
-        about("speed", "int8, int4-mixed, int4, fp8, fp8-block, or a file that mixes them", "TYPE"),
+        about("speed", "int8, int8-group, int4-mixed, int4, fp8, fp8-block, or a file", "TYPE"),
     ] = None
     quantize_activations: Annotated[
         bool, about("speed", "on a GPU, round the inputs of int8 and fp8 weights to 8 bits too")
@@ -213,7 +213,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         list[str], about("images", "hosts to fetch images and audio from (default: none)", "HOST")
     ] = msgspec.field(default_factory=list)
     image_cache: Annotated[
-        Size, about("images", "size of the cache of image embeddings", "SIZE")
+        Size, about("images", "size of the cache of image and audio embeddings", "SIZE")
     ] = "256MiB"
     mm_encoder_turn: Annotated[
         Annotated[float, Meta(gt=0, le=60)] | None,
@@ -258,7 +258,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         bool, about("parallel", "give each tp device its own requests, and share only the experts")
     ] = False
     enable_microbatch: Annotated[
-        bool, about("parallel", "with that, compute half a batch while the other half travels")
+        bool, about("parallel", "under dp attention, compute half a batch while the rest travels")
     ] = False
     overlap_min_tokens: Annotated[
         Count | None, about("parallel", "fewest tokens in a step that overlaps (default: 128)")
@@ -275,7 +275,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     ] = False
     eplb_config: Annotated[
         dict[str, Any] | None,
-        about("parallel", "tunes that, by num_redundant_experts and step_interval"),
+        about("parallel", "tunes --enable-eplb, by num_redundant_experts and step_interval"),
     ] = None
 
     dp: Annotated[

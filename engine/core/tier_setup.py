@@ -45,12 +45,14 @@ async def open_tiers(config: EngineConfig, loaded: LoadedWorker, shard: Shard = 
     device, pages, page_size = loaded.device, loaded.runner.pages, loaded.limits.page_size
     layout = loaded.runner.cache_layout
     machine, shard_bytes = socket.gethostname(), layout.host_page_bytes
-    shards = await asyncio.to_thread(shard.all_gather, (machine, shard_bytes), tuple[str, int])
+    shards = await asyncio.to_thread(
+        shard.all_gather_object, (machine, shard_bytes), tuple[str, int]
+    )
     local = [size for name, size in shards if name == machine]
     page_bytes = sum(size for _, size in shards)
 
     async def least_of_ranks(value: int) -> int:
-        return min(await asyncio.to_thread(shard.all_gather, value, int))
+        return min(await asyncio.to_thread(shard.all_gather_object, value, int))
 
     # The host has a page of the drafter's beside each of the model's.
     draft_bytes = loaded.drafter.pages.shape[1] if loaded.drafter else 0

@@ -7,6 +7,7 @@ from itertools import takewhile
 
 from engine.protocol.messages import StepPlan, Submit
 from engine.protocol.page_hashes import PageHashes
+from tiers.keys import KEY_BYTES
 
 _HELD_WEIGHT = 1 / 8  # a token of a running request is only read, but at every step
 
@@ -34,7 +35,7 @@ class Balancer:
 
     def assign(self, submit: Submit) -> int:
         tokens, size = submit.prompt + submit.output, self._page_size
-        hashes = PageHashes(bytes(32), submit.core_request, size)
+        hashes = PageHashes(bytes(KEY_BYTES), submit.core_request, size)
         keys = hashes.extend(tokens, (len(tokens) - 1) // size)
         cached = (sum(1 for _ in takewhile(own.__contains__, keys)) for own in self._keys)
         missing = [len(tokens) - size * pages for pages in cached]

@@ -75,11 +75,11 @@ class RankControl(WorkerControl):
         self._exchange_errors(None)
 
     def _exchange_errors(self, error: str | None) -> None:
-        errors = self._shard.all_gather(error, str | None)
+        errors = self._shard.all_gather_object(error, str | None)
         if failed := [each for each in errors if each is not None]:
             raise _SharedError(failed[0])
 
     def _check_folder(self, folder: str) -> None:
-        found = self._shard.all_gather(Path(folder).is_dir(), bool)
+        found = self._shard.all_gather_object(Path(folder).is_dir(), bool)
         if any(found) and not all(found):
             raise _SharedError(f"the machine of rank {found.index(False)} has no folder {folder}")

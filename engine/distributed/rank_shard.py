@@ -147,15 +147,15 @@ class RankShard(Shard):
             self._ops.call_in_order(lambda a, b: self._pp.send(a + b, following), residual, hidden)
         return residual
 
-    def all_gather(self, value: T, kind: Any) -> list[T]:
+    def all_gather_object(self, value: T, kind: Any) -> list[T]:
         return self._world.all_gather_object(value, kind)
 
     def check_experts(self) -> None:
         if self._needs_native:  # since `check` was not called
             raise EngineError(f"{self._needs_native[0]} needs a native model")
         if self.placement:
-            self.placement.check(self.all_gather(list(self.placement.layers), list[int]))
+            self.placement.check(self.all_gather_object(list(self.placement.layers), list[int]))
 
     def describe(self, layout: PageLayout) -> str:
         own = f"{self._heads}{', whole experts' * bool(self.placement)}: {layout.describe()}"
-        return "\n".join(self.all_gather(own, str))
+        return "\n".join(self.all_gather_object(own, str))

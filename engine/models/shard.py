@@ -223,7 +223,7 @@ class Shard:
 
     # Between steps
 
-    def all_gather(self, value: T, kind: Any) -> list[T]:
+    def all_gather_object(self, value: T, kind: Any) -> list[T]:
         """Every rank's `value`, decoded as the type `kind`. All ranks must call this."""
         return [value]
 

@@ -141,7 +141,7 @@ class WeightLoader:
 
     def finish(self) -> None:
         """Call this when the model has taken its tensors, and before the checkpoint finishes."""
-        modules = self.shard.all_gather(list(self.quantizer.modules), list[str])
+        modules = self.shard.all_gather_object(list(self.quantizer.modules), list[str])
         self.quantizer.check_plan(chain(*modules))
         for name in self.quantizer.unused_tensors(self.checkpoint):
             self.load(partial(_unused, name))  # so that an update may bring it too
@@ -158,7 +158,7 @@ class WeightLoader:
         }
         own = _Inventory(tensors, [weight.names for weight in self.weights], self.modules)
         known, empty = set(map(tuple, own.weights)), torch.empty(0)
-        for other in self.shard.all_gather(own, _Inventory):
+        for other in self.shard.all_gather_object(own, _Inventory):
             for name, (shape, dtypes, digest) in other.tensors.items():
                 checkpoint.adopt(name, shape, [getattr(torch, kind) for kind in dtypes], digest)
             remote = [names for names in other.weights if tuple(names) not in known]

@@ -3,9 +3,7 @@
 from collections import defaultdict
 
 from engine.protocol.core_request import CoreRequest
-from tiers.keys import adapted_key, page_key, root_key, salted_key, tenant_digest
-
-_KEY_BYTES = 32
+from tiers.keys import KEY_BYTES, adapted_key, page_key, root_key, salted_key, tenant_digest
 
 
 class PageHashes:
@@ -16,7 +14,7 @@ class PageHashes:
 
     def __init__(self, root: bytes, core_request: CoreRequest, page_size: int) -> None:
         self.keys: list[bytes] = []
-        root, tower = root[:_KEY_BYTES], root[_KEY_BYTES:]
+        root, tower = root[:KEY_BYTES], root[KEY_BYTES:]
         if core_request.short_rope:
             root = root_key({"parent": root.hex(), "short_rope": core_request.short_rope})
         root = adapted_key(root, core_request.adapter.digest) if core_request.adapter else root

@@ -12,10 +12,10 @@ from engine.scheduler.sequence import Sequence
 class DecodeBatch:
     """It is kept sorted by pages, so that sequences with a common prefix lie side by side."""
 
-    def __init__(self, cache: PrefixCache, pp: int) -> None:
+    def __init__(self, cache: PrefixCache, pipeline_depth: int) -> None:
         self.num_lookahead_tokens = 0
         """The room for draft tokens that the executor last asked for."""
-        self._cache, self._pp = cache, pp
+        self._cache, self._pipeline_depth = cache, pipeline_depth
         self._sequences: list[Sequence] = []
         self._new_pages: list[NewPage] = []
 
@@ -29,9 +29,9 @@ class DecodeBatch:
     def schedulable(self, budget: int) -> list[Sequence]:
         """With pp, a decode needs its last token, so decodes take turns to fill the pipeline."""
         ready = [s for s in self._sequences if s.num_computed_tokens < s.max_computed_tokens]
-        if self._pp > 1:
+        if self._pipeline_depth > 1:
             ready = [s for s in ready if not s.num_steps_in_flight]
-            budget = min(budget, -(-len(self._sequences) // self._pp))
+            budget = min(budget, -(-len(self._sequences) // self._pipeline_depth))
         if len(ready) <= budget:
             return ready
         earliest = set(nsmallest(budget, ready, key=attrgetter("queue_time")))

@@ -39,21 +39,22 @@ class Scheduler:
         max_num_seqs: int,
         max_num_batched_tokens: int,
         max_loras: int = 1,
-        pp: int = 1,
+        pipeline_depth: int = 1,
         short_rope: ShortRope | None = None,
     ) -> None:
         self.cache = cache
         self._new_sequence: Callable[..., Sequence] = Sequence
         self._token_budget, self._short_rope = max_num_batched_tokens, short_rope
         self._admission = Admission(cache, max_num_seqs, max_loras)
-        self._pp, self._max_steps_in_flight = pp, pp if pp > 1 else m.STEPS_IN_FLIGHT
+        self._is_pipelined = pipeline_depth > 1
+        self._max_steps_in_flight = pipeline_depth if self._is_pipelined else m.STEPS_IN_FLIGHT
         self._eviction = EvictionManager(cache, max_num_seqs)
         self._waiting = WaitingQueue()
         # Oldest first. A finished sequence stays until no step or fetch is using its pages.
         self._running: dict[int, Sequence] = {}
         # A running sequence that has not finished is in one of these two.
         self._prefilling: dict[int, Sequence] = {}
-        self._decoding = DecodeBatch(cache, pp)
+        self._decoding = DecodeBatch(cache, pipeline_depth)
         self._tower = TowerScheduler(max_num_batched_tokens)
         self._free_indices = list(reversed(range(max_num_seqs)))
         self._prefetcher = Prefetcher(cache, self._waiting, self._running)
@@ -296,7 +297,7 @@ class Scheduler:
             [sequence.request_index for sequence in decodes],
             [chunk for _, chunk in chunks],
             self._decoding.take_new_pages(),
-            [sequence.tokens[-1] for sequence in decodes] if self._pp > 1 else [],
+            [sequence.tokens[-1] for sequence in decodes] if self._is_pipelined else [],
         )
 
     def _take_prompt_logprobs(
@@ -334,9 +335,7 @@ class Scheduler:
     def _switch_to_long_rope(self, sequence: Sequence) -> None:
         """Recompute it under other keys. It is in no step, as none passes `max_computed_tokens`."""
         self._requeue(sequence)
-        sequence.core_request = request = replace(sequence.core_request, short_rope="")
-        sequence.page_hashes = PageHashes(self.cache.root, request, self.cache.page_size)
-        sequence.max_computed_tokens = sequence.max_length - 1
+        sequence.switch_to_long_rope(self.cache.root)
 
     def _free_if_done(self, sequence: Sequence) -> None:
         if not sequence.finished:

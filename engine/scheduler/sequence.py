@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from engine.protocol.chunk import Chunk
 from engine.protocol.core_output import CacheHit
 from engine.protocol.core_request import CoreRequest
@@ -83,6 +85,11 @@ class Sequence:
     def num_new_tokens(self) -> int:
         """The tokens that it has yet to prefill."""
         return len(self.tokens) - self.num_computed_tokens
+
+    def switch_to_long_rope(self, root: bytes) -> None:
+        self.core_request = replace(self.core_request, short_rope="")
+        self.page_hashes = PageHashes(root, self.core_request, self.page_hashes.page_size)
+        self.max_computed_tokens = self.max_length - 1
 
     def schedule_chunk(self, num_scheduled_tokens: int) -> Chunk:
         start, end = self.num_computed_tokens, self.num_computed_tokens + num_scheduled_tokens

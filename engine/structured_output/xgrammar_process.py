@@ -17,6 +17,8 @@ MAX_WAITING = 256
 START_SECONDS = 300.0
 _MAIN = "engine.structured_output.xgrammar_main"
 
+_CACHE_BYTES = 64 << 20
+
 
 class Setup(msgspec.Struct):
     """The process's first message. Each later one is a structural tag, as JSON."""
@@ -44,10 +46,9 @@ class XgrammarProcess:
         *,
         seconds: float = 20.0,
         memory: int = 2 << 30,
-        cache_bytes: int = 64 << 20,
     ) -> None:
         self._setup = Setup(vocabulary, seconds, memory)
-        self._cache: SizedCache[bytes] = SizedCache(cache_bytes)
+        self._cache: SizedCache[bytes] = SizedCache(_CACHE_BYTES)
         self._jobs: dict[bytes, _Job] = {}
         self._turn = asyncio.Lock()
         self._child: Child | None = None

@@ -37,6 +37,7 @@ XML_STYLES = {
 
 # Templates print these as Python does, so models have learnt both spellings.
 PYTHON_WORDS = {"true": "True", "false": "False", "null": "None"}
+JSON_WORDS = {python: word for word, python in PYTHON_WORDS.items()}
 
 
 def xml_arguments(lark: Lark, rules: JsonRules, root: Value, style: XmlStyle, closed: bool) -> str:

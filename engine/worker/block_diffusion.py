@@ -77,7 +77,7 @@ def for_diffusion(
 class BlockRunner(ModelRunner):
     """A pass asks for its tokens' final states, and reports its draws, as prompt logprobs do."""
 
-    def _lookahead(self, layout: BatchLayout) -> Tensor:
+    def _bidirectional_reach(self, layout: BatchLayout) -> Tensor:
         assert self.bundle.diffusion
         length, ahead = self.bundle.diffusion.block_length, np.zeros(layout.shape.tokens, np.int32)
         for row, chunk in layout.chunk_rows:

@@ -71,7 +71,7 @@ def choose_layout(
     if image_span and shard.context.ranks > 1:
         raise EngineError("cp cannot serve images that attend both ways: set language_model_only")
     whole, state = model.layout(page_size), model.state_layout()
-    sizes = shard.all_gather((whole.page_bytes, state.page_bytes), tuple[int, int])
+    sizes = shard.all_gather_object((whole.page_bytes, state.page_bytes), tuple[int, int])
     kv_bytes, state_bytes = map(sum, zip(*sizes, strict=True))
     if not state_bytes:
         split = _split_by_window(whole, shard, max_model_len, image_span)
@@ -79,7 +79,7 @@ def choose_layout(
     # A pipeline stage may have more than its share of state. Its pages are then padded.
     count = min(ceil_div(state_bytes, kv_bytes), _MAX_SNAPSHOT_PAGES)
     size = _aligned(max(whole.page_bytes, ceil_div(state.page_bytes, count)))
-    described = "|".join(shard.all_gather(state.describe(), str))
+    described = "|".join(shard.all_gather_object(state.describe(), str))
     spec = StateSpec(described, count, max(_ROLLING_INTERVAL, page_size))
     return CacheLayout(whole, (whole,), size, state, spec)
 
@@ -94,7 +94,7 @@ def _split_by_window(
     full = PageLayout(tuple(region for region in whole.regions if region not in windowed))
     own = full.page_bytes, whole.page_bytes, max((region.window for region in windowed), default=0)
     full_bytes, whole_bytes, windows = zip(
-        *shard.all_gather(own, tuple[int, int, int]), strict=True
+        *shard.all_gather_object(own, tuple[int, int, int]), strict=True
     )
     if not max(windows):
         return None
@@ -102,7 +102,7 @@ def _split_by_window(
     each = ceil_div(len(windowed), count)
     tables = full, *(PageLayout(tuple(windowed[n * each : (n + 1) * each])) for n in range(count))
     size = _aligned(max(sum(region.size for region in table.regions) for table in tables))
-    if (1 + count) * sum(shard.all_gather(size, int)) > _MAX_PADDING * sum(whole_bytes):
+    if (1 + count) * sum(shard.all_gather_object(size, int)) > _MAX_PADDING * sum(whole_bytes):
         return None
     spec = WindowSpec(max(windows), count, WINDOW_ALIGNMENT * shard.context.ranks, image_span)
     return CacheLayout(whole, tables, size, group=spec)

@@ -11,7 +11,7 @@ from engine.worker.model_runner import ModelRunner
 from engine.worker.profiling import Profiler
 from engine.worker.request_states import Needs
 from engine.worker.sample.token_masks import TokenMasks
-from engine.worker.spec_decode.speculator import NoSpeculator
+from engine.worker.spec_decode.speculator import SpeculatorBase
 from engine.worker.step import Step
 
 
@@ -24,12 +24,12 @@ class Executor:
         control: WorkerControl,
         scheduler: Address[m.FromExecutor],
         frontend: Address[m.Profile | m.Command],
-        speculator: NoSpeculator | None = None,
+        speculator: SpeculatorBase | None = None,
     ) -> None:
         self._runner, self._control = runner, control
         self._scheduler, self._frontend = scheduler, frontend
         self._profiler = Profiler()
-        self._speculator = speculator or NoSpeculator()
+        self._speculator = speculator or SpeculatorBase()
         self._tasks = asyncio.TaskGroup()
         self._masks = TokenMasks(scheduler, self._tasks, self._speculator)
         self._last_report: asyncio.Task[None] | None = None

@@ -148,13 +148,15 @@ class ModelRunner:
         layout, chunks = step.layout, step.layout.plan.chunks
         self.lora_manager.load_slots(step.lora_loads)
         embeds = self._inputs_embeds.gather(layout, step.errors)
-        lookahead = self._lookahead(layout)
+        lookahead = self._bidirectional_reach(layout)
         self._batch.upload(step.staging)
         self.sampler.start_requests(chunks)
         num_scored = sum(len(chunk.target_ids) for chunk in chunks)
+        hooks = step.arrivals, step.departing
+        # `_is_capturable` must foresee these, or the step is padded for a graph in vain.
+        needs_eager = embeds or num_scored or any(hooks) or lookahead is not None
         with step.state.copying() if step.state else nullcontext(), self._launching():
-            hooks = step.arrivals, step.departing
-            if embeds or num_scored or any(hooks) or lookahead is not None:
+            if needs_eager:
                 states = self._forward(layout.shape, num_scored, embeds, lookahead, *hooks)
             else:
                 states = self.graphs.forward(layout.shape)
@@ -168,7 +170,7 @@ class ModelRunner:
         if num_scored:
             step.prompt_logprobs = self._score(chunks, states[layout.shape.rows :])
 
-    def _lookahead(self, layout: BatchLayout) -> Tensor | None:
+    def _bidirectional_reach(self, layout: BatchLayout) -> Tensor | None:
         return self._inputs_embeds.lookahead(layout)
 
     def _score(self, chunks: list[Chunk], states: Tensor) -> list[PromptLogprobs]:

@@ -30,7 +30,7 @@ from engine.worker.model_runner import ModelRunner, RunnerConfig
 from engine.worker.spec_decode.loading import load_proposer, with_room_for_drafts
 from engine.worker.spec_decode.network_proposer import NetworkProposer
 from engine.worker.spec_decode.ranks import make_speculator
-from engine.worker.spec_decode.speculator import NoSpeculator
+from engine.worker.spec_decode.speculator import SpeculatorBase
 from engine.worker.warmup import warm_up
 from engine.worker.weight_updates import WeightUpdater
 from engine_kernels.ops import UnsupportedModel
@@ -50,7 +50,7 @@ class LoadedWorker(NamedTuple):
     model_info: ModelInfo
     summary: str
     seconds: dict[str, float]
-    speculator: NoSpeculator | None = None
+    speculator: SpeculatorBase | None = None
     tower: CachedTower | None = None
     drafter: NetworkProposer | None = None
     """The proposer, if it has pages of its own."""
@@ -141,7 +141,7 @@ def _with_room_for_state(
 ) -> BatchLimits:
     """Each running request has a slot of state. By default those take a bounded share of memory."""
     slot_bytes = layout.snapshot_pages * layout.device_page_bytes
-    fitting = min(shard.all_gather(device.free_memory() // slot_bytes, int))
+    fitting = min(shard.all_gather_object(device.free_memory() // slot_bytes, int))
     if not settings.max_num_seqs:
         fitting = max(1, int(fitting * _MAX_STATE_SHARE))
     elif settings.max_num_seqs > fitting:
@@ -173,9 +173,9 @@ def _page_count(bundle: ModelBundle, config: RunnerConfig, room: int) -> int:
     if settings.device_cache_tokens:
         count = -(-settings.device_cache_tokens * settings.cp // settings.page_size)
     else:
-        count = min(*shard.all_gather(room // page_bytes, int), _MAX_PAGES // parts)
+        count = min(*shard.all_gather_object(room // page_bytes, int), _MAX_PAGES // parts)
     if count < 1:
-        lack = max(shard.all_gather(page_bytes - room, int))
+        lack = max(shard.all_gather_object(page_bytes - room, int))
         raise EngineError(f"no memory is left for the KV cache: {format_size(lack)} too little")
     if count * page_bytes > free:
         need = format_size(count * page_bytes)
@@ -190,7 +190,7 @@ def _model_info(settings: EngineConfig, bundle: ModelBundle, layout: CacheLayout
         hidden_size=bundle.model.hidden_size,
         task=bundle.config.task,
         labels=bundle.config.labels,
-        has_experts=any(bundle.loader.shard.all_gather(routed, bool)),
+        has_experts=any(bundle.loader.shard.all_gather_object(routed, bool)),
         supports_images=bundle.tower is not None,
         pipelined=settings.pp > 1,
         short_rope=bundle.model.short_rope,

@@ -17,7 +17,7 @@ class Turns:
         self._compute = compute
         self._changed = threading.Condition()
         self._planned = self._reported = 0
-        self._owed = 0
+        self._next_turn_after = 0
         """The next turn waits until this many steps have been reported."""
         self._turn: threading.Event | None = None
         self._deadline = 0.0
@@ -33,7 +33,7 @@ class Turns:
     def close(self) -> None:
         """No step will be reported any more."""
         with self._changed:
-            self._planned = self._owed = 0
+            self._planned = self._next_turn_after = 0
             self._changed.notify()
 
     def pause(self, seconds: float) -> None:
@@ -42,7 +42,7 @@ class Turns:
             return
         self.end()
         with self._changed:
-            self._changed.wait_for(lambda: self._reported >= self._owed)
+            self._changed.wait_for(lambda: self._reported >= self._next_turn_after)
         begun, ended = threading.Event(), threading.Event()
 
         def hold() -> None:
@@ -57,6 +57,6 @@ class Turns:
         """A step with drafts or masks is queued in parts, and no turn may come between them all."""
         if self._turn:
             with self._changed:
-                self._owed = min(self._planned, self._reported + 1)
+                self._next_turn_after = min(self._planned, self._reported + 1)
             self._turn.set()
             self._turn = None

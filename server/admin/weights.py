@@ -28,9 +28,8 @@ class UpdateRequest(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class WeightRoutes:
-    def __init__(self, frontend: PrimaryFrontend, model: str) -> None:
+    def __init__(self, frontend: PrimaryFrontend) -> None:
         self._frontend = frontend
-        self._model = model
 
     def routes(self) -> list[web.RouteDef]:
         weight_sync = self._frontend.weight_sync

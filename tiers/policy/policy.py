@@ -18,7 +18,7 @@ class Rescored(NamedTuple):
     scores: Scores
 
 
-class Arrival(NamedTuple):
+class PromptScores(NamedTuple):
     prompt: int
     """Its number, by which the policy knows it later."""
     scores: Scores
@@ -36,13 +36,13 @@ class EvictionPolicy:
         self._sessions = Sessions(max(capacities.get(tier, 0) for tier in ("device", "host")))
         self._prompts = 0
 
-    def on_arrival(self, keys: Sequence[bytes], hints: ReuseHints, now: float) -> Arrival:
+    def on_arrival(self, keys: Sequence[bytes], hints: ReuseHints, now: float) -> PromptScores:
         self._prompts += 1
         scores = {tier: scorer.score(keys, now, hints) for tier, scorer in self._scorers.items()}
         # After scoring, so that what the two prompts share belongs to the new one.
         old = self._sessions.replaced_by(keys, hints)
         compacted = self._rescore(old.prompt, old.keys, Kind.COMPACTED, now) if old else None
-        return Arrival(self._prompts, scores, compacted)
+        return PromptScores(self._prompts, scores, compacted)
 
     def on_finished(self, prompt: int, keys: Sequence[bytes], hints: ReuseHints) -> None:
         """`keys` are those of the prompt and its reply."""

@@ -93,7 +93,7 @@ class TransformersModel(Model):
             self._compare(tokens)
             # A CUDA graph holds torch's kernels as well as ours. A CPU's holds only ours.
             if on_gpu := self._ops.name == "cuda":
-                found = self._shard.all_gather(self._find_host_transfer(tokens), str | None)
+                found = self._shard.all_gather_object(self._find_host_transfer(tokens), str | None)
                 self.host_transfer = next(filter(None, found), None)
             self.capturable = on_gpu and not self.host_transfer
 
@@ -111,11 +111,11 @@ class TransformersModel(Model):
     def identity_of_code(self, root: bytes, cache_dir: Path) -> dict[str, str]:
         with model_errors("probing the model's code"):
             own = self._probe()
-        parts = self._shard.all_gather(own.tobytes(), bytes)
+        parts = self._shard.all_gather_object(own.tobytes(), bytes)
         probe = np.frombuffer(b"".join(parts), own.dtype).reshape(-1, _PROBED)
         fields = probe_identity(probe, root, cache_dir, partial(is_stock, self._root))
         # Ranks on several machines have their own records, and must agree on the key.
-        return max(self._shard.all_gather(fields, dict[str, str]), key=len)
+        return max(self._shard.all_gather_object(fields, dict[str, str]), key=len)
 
     def layout(self, page_size: int) -> PageLayout:
         return self._layout(self._ops, page_size)
@@ -205,7 +205,9 @@ class TransformersModel(Model):
             found = torch.stack([self.logits(states) for states in found])
         # The median, since rounding may send a token to another expert.
         own = ((found - expected).std(dim=-1) / (expected.std(dim=-1) + 1e-9)).median()
-        error = self._shard.all_gather(float(own), float)[-1]  # Only the last stage has results.
+        error = self._shard.all_gather_object(float(own), float)[
+            -1
+        ]  # Only the last stage has results.
         if not error <= (0.02 if self._ops.activation_dtype == torch.float32 else 0.1):
             split = "cannot be split by this tp and pp, " * (self._shard.world_size > 1)
             raise UnsupportedModel(

@@ -106,7 +106,7 @@ class Pipeline:
         return self._shard.receive(like.shape[:-1].numel(), like.shape[-1]).view(like.shape)
 
     def _share(self, own: _Output | None) -> Tensor:
-        output = next(each for each in self._shard.all_gather(own, _Output | None) if each)
+        output = next(each for each in self._shard.all_gather_object(own, _Output | None) if each)
         if output.refusal:
             raise UnsupportedModel(f"{output.refusal}, so pp must be 1")
         self._tuple_length = output.tuple_length

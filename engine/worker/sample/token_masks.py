@@ -15,7 +15,7 @@ from engine.protocol.messages import RequestReady, StepResult, Submit
 from engine.structured_output.matcher import Matcher
 from engine.structured_output.matching import Grammars
 from engine.worker.request_states import Needs
-from engine.worker.spec_decode.speculator import NoSpeculator
+from engine.worker.spec_decode.speculator import SpeculatorBase
 from engine.worker.step import Step
 
 _ERRORS = EngineError, RuntimeError  # xgrammar raises the second
@@ -79,7 +79,7 @@ class TokenMasks:
     """Loads each request's grammar in the background, then sends `RequestReady`."""
 
     def __init__(
-        self, scheduler: Address[RequestReady], tasks: asyncio.TaskGroup, speculator: NoSpeculator
+        self, scheduler: Address[RequestReady], tasks: asyncio.TaskGroup, speculator: SpeculatorBase
     ) -> None:
         self._scheduler, self._tasks, self._speculator = scheduler, tasks, speculator
         self._building: dict[int, asyncio.Task[None]] = {}

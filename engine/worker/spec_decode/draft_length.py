@@ -1,4 +1,4 @@
-"""Choosing `num_spec_tokens` for each request, to maximize expected tokens per second."""
+"""Choosing how many tokens to draft for each request, to maximize expected tokens per second."""
 
 from bisect import bisect_left
 from collections import Counter, deque

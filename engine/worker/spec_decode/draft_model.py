@@ -8,7 +8,7 @@ from engine.protocol.core_request import CoreRequest
 from engine.worker.model_loader import ModelBundle
 from engine.worker.model_runner import RunnerConfig
 from engine.worker.spec_decode.network_proposer import DraftChunk, NetworkProposer, Round
-from engine.worker.spec_decode.proposer import DraftContext, Run
+from engine.worker.spec_decode.proposer import DraftContext, KeptTokens
 
 MAX_DECODE_TOKENS = 2
 """The most tokens that the draft model is behind after a step. Any more count as prefill."""
@@ -46,7 +46,7 @@ class DraftModelProposer(NetworkProposer):
             self._advance(seq, chunk.start + len(chunk.tokens))
         return await self._draft_remaining(round_, drafts, counts)
 
-    def observe(self, runs: Iterable[Run], seconds: float) -> None:
+    def observe(self, runs: Iterable[KeptTokens], seconds: float) -> None:
         super().observe(runs, seconds)
         self._credit = min(self._credit + _PREFILL_SHARE * seconds, _MAX_CREDIT)
 

@@ -25,7 +25,7 @@ from engine.worker.model_runner import ModelRunner
 from engine.worker.spec_decode.draft_length import StepCosts
 from engine.worker.spec_decode.hidden_states import HiddenStateTap, StepStates
 from engine.worker.spec_decode.network_proposer import PRIOR_RATE, DraftState
-from engine.worker.spec_decode.proposer import AcceptanceRate, DraftContext, Proposer, Run
+from engine.worker.spec_decode.proposer import AcceptanceRate, DraftContext, KeptTokens, Proposer
 from engine.worker.step import Step
 from engine_kernels.metadata import Batch
 from engine_kernels.requests import NUM_FIELDS
@@ -178,7 +178,7 @@ class AssistantProposer(Proposer):
         states = StepStates(self._target.compute, lambda: self._tap.states[: layout.shape.tokens])
         self._launched.append((states, layout.for_tokens(layout.request_indices)))
 
-    def observe(self, runs: Iterable[Run], seconds: float) -> None:
+    def observe(self, runs: Iterable[KeptTokens], seconds: float) -> None:
         self._costs.age()
         states, indices = self._launched.popleft()
         for seq, _, rows in runs:

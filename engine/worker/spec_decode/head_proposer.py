@@ -20,7 +20,7 @@ from engine.worker.spec_decode.network_proposer import (
     NetworkProposer,
     Round,
 )
-from engine.worker.spec_decode.proposer import DraftContext, Run
+from engine.worker.spec_decode.proposer import DraftContext, KeptTokens
 from engine.worker.step import Step
 
 _GREEDY = CoreRequest(temperature=0)
@@ -43,7 +43,7 @@ class HeadProposer(NetworkProposer):
         self._num_unsettled = self._head.num_modules - 1
         """Later modules read drafts in a request's last slots, so those are computed again."""
         self._launched = deque[StepStates]()
-        self._observed = deque[tuple[StepStates, Run]]()
+        self._observed = deque[tuple[StepStates, KeptTokens]]()
         self._unread: dict[DraftContext, list[tuple[StepStates, int]]] = {}
         """The step and the row of each hidden state that follows a request's computed slots."""
         self._turn = asyncio.Lock()
@@ -53,7 +53,7 @@ class HeadProposer(NetworkProposer):
         read = StepStates(self._runner.compute, lambda: self._head.read_states(tapped))
         self._launched.append(read)
 
-    def observe(self, runs: Iterable[Run], seconds: float) -> None:
+    def observe(self, runs: Iterable[KeptTokens], seconds: float) -> None:
         runs, states = list(runs), self._launched.popleft()
         super().observe(runs, seconds)
         self._observed.extend((states, run) for run in runs)

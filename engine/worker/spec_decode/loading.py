@@ -59,7 +59,7 @@ def load_proposer(
         proposer, main = _ProposerLoader(settings, main, device, limits).load()
     except EngineError as error:
         problem = f"speculate {settings.speculate!r}: {error}"
-    if problems := list(filter(None, main.loader.shard.all_gather(problem, str | None))):
+    if problems := list(filter(None, main.loader.shard.all_gather_object(problem, str | None))):
         raise EngineError(problems[0])
     return proposer, main
 

@@ -23,17 +23,15 @@ from engine.worker.model_loader import ModelBundle
 from engine.worker.model_runner import ModelRunner, RunnerConfig
 from engine.worker.spec_decode.draft_cache import DraftCache
 from engine.worker.spec_decode.draft_length import StepCosts
-from engine.worker.spec_decode.proposer import AcceptanceRate, DraftContext, Proposer, Run
+from engine.worker.spec_decode.proposer import AcceptanceRate, DraftContext, KeptTokens, Proposer
 from engine.worker.step import Step
 from engine.worker.warmup import warm_up
-from tiers.keys import root_key
+from tiers.keys import KEY_BYTES, root_key
 
 PRIOR_RATE = 0.7
 
 MAX_PAGE_WAIT = 0.05
 """The seconds that a step waits for the drafter's pages of a hit, once. Then it goes undrafted."""
-
-_KEY_BYTES = 32
 
 
 class DraftChunk(NamedTuple):
@@ -98,7 +96,7 @@ class NetworkProposer(Proposer):
 
         def own_root() -> bytes:
             theirs = root() if self.reads_target else b""
-            return root_key(fields | {"target": theirs[:_KEY_BYTES].hex()}) + theirs[_KEY_BYTES:]
+            return root_key(fields | {"target": theirs[:KEY_BYTES].hex()}) + theirs[KEY_BYTES:]
 
         self.cache.root = self._root = cache(own_root)
 
@@ -113,7 +111,7 @@ class NetworkProposer(Proposer):
     def seconds(self, batch_size: int) -> float:
         return self._costs(batch_size)
 
-    def observe(self, runs: Iterable[Run], seconds: float) -> None:
+    def observe(self, runs: Iterable[KeptTokens], seconds: float) -> None:
         self._costs.age()
         for seq, _, _ in runs:
             state = self._state_of(seq)

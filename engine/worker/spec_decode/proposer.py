@@ -37,7 +37,7 @@ class DraftContext:
         return self.limit - self.core_request.max_tokens
 
 
-class Run(NamedTuple):
+class KeptTokens(NamedTuple):
     """The tokens of one request that a step computed and kept."""
 
     seq: DraftContext
@@ -76,7 +76,7 @@ class Proposer(ABC):
     def launched(self, step: Step) -> None:  # noqa: B027
         """The target's step has just been queued, with nothing behind it yet."""
 
-    def observe(self, runs: Iterable[Run], seconds: float) -> None:  # noqa: B027
+    def observe(self, runs: Iterable[KeptTokens], seconds: float) -> None:  # noqa: B027
         """The oldest step has ended."""
 
     def clear(self) -> None:  # noqa: B027

@@ -12,7 +12,7 @@ from engine.protocol.messages import StepPlan, StepResult
 from engine.worker.batch_layout import Drafts
 from engine.worker.model_runner import ModelRunner
 from engine.worker.spec_decode.proposer import DraftContext, Proposer
-from engine.worker.spec_decode.speculator import NoSpeculator, Speculator
+from engine.worker.spec_decode.speculator import Speculator, SpeculatorBase
 from engine.worker.step import Step
 
 _Accepted = dict[int, int]
@@ -27,7 +27,7 @@ def is_drafting_rank(shard: Shard) -> bool:
     return shard.rank == shard.world_size - shard.tp_size
 
 
-def make_speculator(proposer: Proposer, runner: ModelRunner) -> NoSpeculator:
+def make_speculator(proposer: Proposer, runner: ModelRunner) -> SpeculatorBase:
     if (shard := runner.loader.shard).world_size == 1:
         return Speculator(proposer, runner)
     return _Leader(proposer, runner) if is_drafting_rank(shard) else _Follower(runner)
@@ -65,7 +65,7 @@ class _Leader(Speculator):
             self._untold.append({i: result.accepted.get(chunks[i].request_id, 0) for i in drafts})
 
 
-class _Follower(NoSpeculator):
+class _Follower(SpeculatorBase):
     def __init__(self, runner: ModelRunner) -> None:
         self._shard, self._requests = runner.loader.shard, runner.requests
         self._unsettled = deque[tuple[Step, dict[int, int]]]()
@@ -98,5 +98,5 @@ class _Follower(NoSpeculator):
 
 
 async def _share(shard: Shard, news: _News | None) -> _News:
-    from_ranks = await asyncio.to_thread(shard.all_gather, news, _News | None)
+    from_ranks = await asyncio.to_thread(shard.all_gather_object, news, _News | None)
     return next(each for each in from_ranks if each is not None)

@@ -17,7 +17,7 @@ from engine.worker.model_runner import ModelRunner
 from engine.worker.spec_decode.draft_length import DraftLengthPolicy
 from engine.worker.spec_decode.grammar import GrammarProposer
 from engine.worker.spec_decode.prediction import PredictionProposer
-from engine.worker.spec_decode.proposer import MAX_DRAFT_TOKENS, DraftContext, Proposer, Run
+from engine.worker.spec_decode.proposer import MAX_DRAFT_TOKENS, DraftContext, KeptTokens, Proposer
 from engine.worker.state_slots import MAX_STATE_DRAFTS
 from engine.worker.step import Step
 
@@ -31,8 +31,8 @@ _LOOKAHEAD = 2 * MAX_DRAFT_TOKENS + 1
 """Room for the drafts of two steps, and for the token that follows them."""
 
 
-class NoSpeculator:
-    """Speculation turned off."""
+class SpeculatorBase:
+    """What the executor calls. As it stands, it drafts nothing."""
 
     def add_request(self, submit: Submit) -> None:
         """Start to track a request."""
@@ -60,7 +60,7 @@ class NoSpeculator:
         """Take in a step's tokens, and set `result.num_lookahead_tokens`."""
 
 
-class Speculator(NoSpeculator):
+class Speculator(SpeculatorBase):
     """Either it drafts past the step in flight, or it waits for that step while drafts pay.
 
     With pp it need do neither, since no step in flight has a token of a request that decodes.
@@ -189,16 +189,16 @@ class Speculator(NoSpeculator):
         best = self._chosen[seq] = max(offers, key=lambda one: sum(accumulate(offers[one], mul)))
         return offers[best]
 
-    def _runs(self, step: Step, indices: list[int]) -> Iterator[Run]:
+    def _runs(self, step: Step, indices: list[int]) -> Iterator[KeptTokens]:
         layout = step.layout
         kept = zip(step.kept_rows.tolist(), indices, strict=True)
         decodes = takewhile(lambda pair: pair[0] < layout.num_decode_rows, kept)
         for index, pairs in groupby(decodes, lambda pair: pair[1]):
             seq, rows = self._by_index[index], [row for row, _ in pairs]
-            yield Run(seq, len(seq.tokens) - 1 - len(rows), range(rows[0], rows[-1] + 1))
+            yield KeptTokens(seq, len(seq.tokens) - 1 - len(rows), range(rows[0], rows[-1] + 1))
         for row, chunk in layout.chunk_rows:
             tokens = range(layout.first_token(row), layout.first_token(row) + len(chunk.tokens))
-            yield Run(self._by_index[chunk.request_index], chunk.start, tokens)
+            yield KeptTokens(self._by_index[chunk.request_index], chunk.start, tokens)
 
     def _observe_times(self, step: Step, result: StepResult) -> None:
         self._draft_length.costs.age()

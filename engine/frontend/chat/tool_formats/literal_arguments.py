@@ -8,9 +8,8 @@ from typing import Any
 from engine.frontend.chat.cursor import Cursor, Reading, Sink
 from engine.frontend.chat.json_values import as_text
 from engine.structured_output.literal_rules import BARE_KEY, GEMMA_QUOTE
-from engine.structured_output.xml_rules import PYTHON_WORDS
+from engine.structured_output.xml_rules import JSON_WORDS
 
-_JSON_WORDS = {python: word for word, python in PYTHON_WORDS.items()}
 _SPACE = " \t\r\n"
 _OF_A_SCALAR = string.ascii_letters + string.digits + "+-."
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
@@ -61,7 +60,7 @@ def read_literal_arguments(cursor: Cursor, is_python: bool, sink: Sink) -> Readi
             if not (yield from _read_string(cursor, start, sink)):
                 return False
         elif word := (yield from cursor.skip(_OF_A_SCALAR)):
-            sink(_JSON_WORDS.get(word, word))
+            sink(JSON_WORDS.get(word, word))
         else:
             cursor.take_partial(quotes)
             return False

@@ -15,10 +15,9 @@ from referencing.exceptions import Unresolvable
 from engine.frontend.chat.cursor import Cursor, Reading, Sink, unspaced
 from engine.frontend.chat.json_values import as_text
 from engine.structured_output.alternatives import TYPES, type_of
-from engine.structured_output.xml_rules import PYTHON_WORDS, XmlStyle
+from engine.structured_output.xml_rules import JSON_WORDS, XmlStyle
 
 _ANY, _STRING = frozenset(TYPES), frozenset({"string"})
-_JSON_WORDS = {python: word for word, python in PYTHON_WORDS.items()}
 _DEEPEST = 32
 
 
@@ -75,7 +74,7 @@ def _read_value(cursor: Cursor, end: str, types: frozenset[str], sink: Sink) -> 
 
 def _as_json(text: str, types: frozenset[str]) -> str:
     """Convert a value to JSON. If the schema admits both `"12"` and `12`, choose `12`."""
-    literal = _JSON_WORDS.get(text.strip(), text.strip())
+    literal = JSON_WORDS.get(text.strip(), text.strip())
     with suppress(msgspec.DecodeError, RecursionError):
         kind = type_of(msgspec.json.decode(literal))
         if "string" not in types or kind in types - {"string"}:
