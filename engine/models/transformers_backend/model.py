@@ -205,9 +205,7 @@ class TransformersModel(Model):
             found = torch.stack([self.logits(states) for states in found])
         # The median, since rounding may send a token to another expert.
         own = ((found - expected).std(dim=-1) / (expected.std(dim=-1) + 1e-9)).median()
-        error = self._shard.all_gather_object(float(own), float)[
-            -1
-        ]  # Only the last stage has results.
+        *_, error = self._shard.all_gather_object(float(own), float)  # only the last stage has one
         if not error <= (0.02 if self._ops.activation_dtype == torch.float32 else 0.1):
             split = "cannot be split by this tp and pp, " * (self._shard.world_size > 1)
             raise UnsupportedModel(
