@@ -1,6 +1,7 @@
 """Real ranks and real collectives in the test's own process, which spares the start of others."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import pytest
@@ -41,6 +42,8 @@ def ranks(monkeypatch):
 
     class Spawner:
         async def spawn(module, incoming, inbox):
+            if not started:  # Each rank waits in a thread for the others, and 2 cores get only 6.
+                asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(32))
             started.append(InProcess(incoming, inbox))
             return started[-1]
 

@@ -13,7 +13,7 @@ def test_speculation(tiny):
     models = [f"--{name}={tiny}" for name in ("model", "large-model", "draft-model")]
     output = run("speculation", *models, "--rounds=1", "--pairs=1", "--tokens=24", "--json")
     rows = [json.loads(line) for line in output.splitlines()]
-    assert len(rows) == 10
+    assert len(rows) == 11
     assert not any("differed" in row["workload"] for row in rows)
 
 
