@@ -6,7 +6,7 @@ import msgspec
 
 from engine.errors import InvalidRequest
 from engine.frontend.chat.template import RenderedChat
-from engine.protocol.params import SamplingParams
+from engine.protocol.params import SamplingParams, is_set
 
 _LEFT_TO_RIGHT = (
     "structured_outputs logit_bias allowed_token_ids first_token_ids bad_words token_healing "
@@ -20,7 +20,7 @@ def checked_for_diffusion(params: SamplingParams, pooled: bool) -> SamplingParam
     """As in SDAR's own loop, a penalty in the model's generation config is not applied."""
     if pooled:
         raise InvalidRequest("a block diffusion model cannot embed or score", "model")
-    given = [name for name in _LEFT_TO_RIGHT.split() if _is_set(params, name)]
+    given = [name for name in _LEFT_TO_RIGHT.split() if is_set(params, name)]
     given += [name for name in _NEUTRAL_AT_ONE if getattr(params, name) not in (None, 1)]
     if given:
         raise InvalidRequest(f"{given[0]} cannot be used with a block diffusion model", given[0])
@@ -34,7 +34,3 @@ def without_grammar(chat: RenderedChat) -> RenderedChat:
         message = "a block diffusion model takes neither a forced tool_choice nor strict tools"
         raise InvalidRequest(message, "tools")
     return replace(chat, structured=None)
-
-
-def _is_set(params: SamplingParams, name: str) -> bool:
-    return getattr(params, name) not in (getattr(SamplingParams(), name), [])

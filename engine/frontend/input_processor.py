@@ -25,7 +25,7 @@ from engine.protocol.chat import Chat
 from engine.protocol.core_request import Adapter, CoreRequest, LogitsParams, Media
 from engine.protocol.messages import Ready
 from engine.protocol.model_info import StateSpec
-from engine.protocol.params import SamplingParams, checked_params
+from engine.protocol.params import SamplingParams, checked_params, is_set
 
 _TOKEN_FIELDS = "stop_token_ids first_token_ids allowed_token_ids query_token_ids logit_bias"
 _UNBOUNDED_FIELDS = (
@@ -285,5 +285,5 @@ def _digest(key: str | None) -> bytes:
 
 def _refuse(params: SamplingParams, beside: str, *names: str) -> None:
     for name in names:
-        if getattr(params, name) not in (getattr(SamplingParams(), name), []):
+        if is_set(params, name):
             raise InvalidRequest(f"{name} cannot be used together with {beside}", name)

@@ -146,3 +146,8 @@ def checked_params(params: SamplingParams) -> SamplingParams:
 def without_reply(params: SamplingParams | None) -> SamplingParams:
     """For one pass over the prompt, whatever reply `params` would have asked for."""
     return msgspec.structs.replace(params or SamplingParams(), max_tokens=0, min_tokens=0, n=1)
+
+
+def is_set(params: SamplingParams, name: str) -> bool:
+    """Whether that field asks for something: it is neither its default nor an empty list."""
+    return getattr(params, name) not in (getattr(SamplingParams(), name), [])
