@@ -23,7 +23,7 @@ class Pacer:
         self._delivered_at, self._is_busy = 0.0, False
 
     def wait(self, messages: Sequence[object], now: float) -> float:
-        """The seconds for which to hold these messages. Only later tokens of replies are held."""
+        """The seconds to hold these messages for. Only later tokens of replies start a wait."""
         steps = _steps(messages)
         if not self._is_busy or len(steps) < len(messages):
             return 0

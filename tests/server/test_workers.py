@@ -176,7 +176,7 @@ def test_outputs_are_joined_but_never_across_another_message():
     assert (closed, last) == (m.Closed(), step(2))
 
 
-def test_only_many_quick_streams_wait_and_never_a_first_token_or_another_message():
+def test_only_many_quick_streams_start_a_wait_and_never_a_first_token_or_another_message():
     def wait(streams, seconds_apart, *others, **fields):
         pacer, step = Pacer(), m.Outputs([Output(0, [], **fields)] * streams)
         for now in (1, 1 + seconds_apart):
