@@ -33,12 +33,12 @@ async def main():
             await engine.update_weights(model.state_dict(), version=f"step {step}")
             await engine.wake()
             params = SamplingParams(n=8, max_tokens=24, temperature=1, logprobs=0, seed=step)
-            weight_sync = await engine.generate_all(prompt, params)
+            rollouts = await engine.generate_all(prompt, params)
             await engine.sleep()  # the trainer may now have the device's memory
 
-            lengths = torch.tensor([float(len(rollout.token_ids)) for rollout in weight_sync])
+            lengths = torch.tensor([float(len(rollout.token_ids)) for rollout in rollouts])
             advantages, drift = (lengths.mean() - lengths) / (lengths.std() + 1e-6), 0.0
-            for rollout, advantage in zip(weight_sync, advantages, strict=True):
+            for rollout, advantage in zip(rollouts, advantages, strict=True):
                 ours = logprobs_of(model, prompt, rollout.token_ids)
                 sampled = torch.tensor([entry.logprob for entry in rollout.logprobs])
                 drift = max(drift, (ours - sampled).abs().max().item())
@@ -46,7 +46,7 @@ async def main():
             optimizer.step()
             optimizer.zero_grad()
             print(
-                f"{weight_sync[0].weights_version}: {lengths.mean():.1f} tokens a reply, "
+                f"{rollouts[0].weights_version}: {lengths.mean():.1f} tokens a reply, "
                 f"logprobs within {drift:.6f} of the trainer's"
             )
 

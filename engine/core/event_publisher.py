@@ -31,7 +31,7 @@ async def publishing_events(
     try:  # an optional dependency
         import zmq.asyncio
     except ImportError:
-        raise EngineError('kv_events_config needs: pip install "kvtier[events]"') from None
+        raise EngineError('kv_events_config needs: pip install ".[events]" in a clone') from None
     with contextlib.ExitStack() as stack:
         stack.callback((context := zmq.asyncio.Context()).destroy, linger=0)
         publisher = _Publisher(config, rank, context.socket(zmq.XPUB))

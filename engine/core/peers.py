@@ -36,7 +36,7 @@ async def open_nixl(config: EngineConfig, arena: Arena) -> NixlAgent | None:
     if not importlib.util.find_spec("nixl"):
         if config.peer_transport == "auto":
             return None
-        raise EngineError('peer_transport nixl needs NIXL: pip install "kvtier[nixl]"')
+        raise EngineError('peer_transport nixl needs NIXL: pip install ".[nixl]" in a clone')
     try:
         return await asyncio.to_thread(NixlAgent, arena, local)
     except Exception as error:  # NIXL's errors have no base class of their own

@@ -39,7 +39,9 @@ class Tracer:
             from opentelemetry.sdk.trace import TracerProvider
             from opentelemetry.sdk.trace.export import BatchSpanProcessor
         except ImportError:
-            raise EngineError('otlp_traces_endpoint needs: pip install "kvtier[otel]"') from None
+            raise EngineError(
+                'otlp_traces_endpoint needs: pip install ".[otel]" in a clone'
+            ) from None
         exporter: Any = over_http if endpoint.endswith("/v1/traces") else over_grpc
         resource = Resource.create({"service.name": "kvtier"}).merge(
             OTELResourceDetector().detect()

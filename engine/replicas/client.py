@@ -33,7 +33,7 @@ def make_core_client(config: EngineConfig, owner: Address[Any], name: str = "") 
     if config.distributed_executor_backend != "ray":
         return ReplicatedCoreClient(config, owner, LocalLauncher(config))
     if importlib.util.find_spec("ray") is None:
-        raise EngineError("distributed_executor_backend ray needs the extra kvtier[ray]")
+        raise EngineError('distributed_executor_backend ray needs: pip install ".[ray]" in a clone')
     from engine.replicas.ray.launcher import RayLauncher  # Ray is optional, and slow to import
 
     return ReplicatedCoreClient(config, owner, RayLauncher(config))

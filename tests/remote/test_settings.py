@@ -49,7 +49,7 @@ def test_a_bad_url_is_refused_without_being_quoted(url, advice):
 @pytest.mark.parametrize(("scheme", "module"), [("valkey", "valkey"), ("s3", "boto3")])
 def test_a_missing_client_is_named_by_its_extra(scheme, module, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(EngineError, match=rf'pip install "kvtier\[{scheme}\]"'):
+    with pytest.raises(EngineError, match=rf'pip install "\.\[{scheme}\]"'):
         make_config(model="model", remote_cache=f"{scheme}://name")
 
 

@@ -38,7 +38,7 @@ class RemoteUrl:
 
     def check_client(self) -> None:
         if (module := _CLIENTS.get(self.kind)) and not find_spec(module):
-            raise BadUrl(f'{self.public} needs: pip install "kvtier[{self.kind}]"')
+            raise BadUrl(f'{self.public} needs: pip install ".[{self.kind}]" in a clone')
 
 
 def parse_url(text: str) -> RemoteUrl:
