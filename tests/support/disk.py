@@ -88,7 +88,7 @@ def write_version_1(folder, pages):
     with contextlib.closing(sqlite3.connect(folder / "v1/cache.db")) as index, index:
         index.execute("DELETE FROM Cache")
         for page, data in pages.items():
-            name = f"pages/{page.key.hex()}"
+            name, size = f"pages/{page.key.hex()}", record_size(len(data))
             (folder / "v1" / name).write_bytes(bytes(data) + trailer(page.key, data))
-            row = page.key, page.disk_score, *(page.hint or (0, 0.0)), RECORD, name
+            row = page.key, page.disk_score, *(page.hint or (0, 0.0)), size, name
             index.execute(f"INSERT INTO Cache ({columns}) VALUES (?, 1, ?, ?, ?, ?, 2, ?)", row)
