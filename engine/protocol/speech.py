@@ -30,7 +30,7 @@ class Word(msgspec.Struct, frozen=True):
 
 
 class Segment(msgspec.Struct, frozen=True, kw_only=True):
-    """The last four fields describe the whole window that it came from."""
+    """The last five fields describe the whole window that it came from."""
 
     id: int
     start: float
@@ -39,6 +39,7 @@ class Segment(msgspec.Struct, frozen=True, kw_only=True):
     tokens: list[int]
     seek: int
     """The window's first frame."""
+    temperature: float
     avg_logprob: float
     compression_ratio: float
     no_speech_prob: float

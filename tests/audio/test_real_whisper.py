@@ -52,6 +52,16 @@ def test_words_lie_within_the_sentence_that_has_them(sides):
     assert gap + 2 < words["sister"].start < words["house"].start < words["house"].end < gap + 5
 
 
+def test_a_long_pause_gets_no_words(sides):
+    speech, hiss = (
+        decode_audio(speak(SENTENCES[0])),
+        np.random.default_rng(0).normal(0, 0.002, 880_000),
+    )
+    file = encoded(np.concatenate([speech, hiss, speech]))
+    (result,) = sides[0].transcribe(file, TranscriptionParams(timestamps="segment"))
+    assert result.segments[-1].end > 60 and not [s for s in result.segments if 20 < s.start < 45]
+
+
 def test_int8_weights_hear_the_same_words():
     with LLM("openai/whisper-tiny", quantization="int8") as llm:
         (result,) = llm.transcribe(speak(SENTENCES[3]), TranscriptionParams(timestamps="word"))

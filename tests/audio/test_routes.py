@@ -10,6 +10,7 @@ import requests
 
 from benchmarks.speech import Transformers
 from engine import LLM, Engine, InvalidRequest, TranscriptionParams
+from engine.frontend.audio import transcript
 from server.client import Client
 from tests.support.http import client, serve, serve_here
 from tests.support.whisper import encoded, melody
@@ -33,7 +34,8 @@ def transcribe(api, file=SHORT, model="m", **fields):
     return api.audio.transcriptions.create(model=model, file=file, **fields)
 
 
-def test_both_tasks_give_the_text_of_transformers(api, tiny_whisper):
+def test_both_tasks_give_the_text_of_transformers(api, tiny_whisper, monkeypatch):
+    monkeypatch.setattr(transcript, "_MAX_COMPRESSION_RATIO", 100)  # a random model repeats itself
     reference = Transformers(tiny_whisper)
     with ThreadPoolExecutor() as threads:
         replies = list(threads.map(lambda file: transcribe(api, file), (SHORT, LONG)))

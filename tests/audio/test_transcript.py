@@ -26,7 +26,7 @@ def transcribed(tiny_whisper):
         findings = WindowFindings(0.0, None, list(range(0, 200, 5)))
         window = DecodedWindow(token_ids=tokens, logprobs=[Logprob(0, -1.0)], findings=findings)
         transcript = Transcript(tokenizer, info, duration=10)
-        transcript.add(window, 400, language)
+        transcript.add(window, 400, language, 0)
         return transcript.seek, transcript.result(language, with_segments=True)
 
     return add

@@ -14,6 +14,7 @@ from benchmarks.speech import Transformers
 from engine import EngineError, InvalidRequest, TranscriptionParams
 from engine.config import make_config
 from engine.core.engine_core import run_core
+from engine.frontend.audio import transcript
 from engine.frontend.audio.transcriber import Transcriber
 from engine.frontend.output_processor import OutputProcessor
 from engine.frontend.tokenizer import Tokenizer
@@ -116,6 +117,31 @@ async def test_tokens_start_where_cross_attention_puts_them(tiny_whisper):
     assert window.findings.token_starts == columns[np.diff(rows, prepend=-1) > 0].tolist()
     no_speech = output.logits[0, 0].softmax(0)[TOKENS["nospeech"]].item()
     assert window.findings.no_speech_prob == pytest.approx(no_speech, rel=1e-2)
+
+
+async def test_silence_has_no_text_and_does_not_decide_the_language(tiny_whisper):
+    late = encoded(np.concatenate([np.zeros(66_000, "f"), melody(1)]))
+    async with open_whisper(tiny_whisper) as ours:
+        result = await ours(late, timestamps="segment")
+    assert all(window.findings.language_token for window in ours.windows[:2])
+    assert ours.windows[0].text and min(segment.seek for segment in result.segments) == 400
+
+
+async def test_unsure_text_without_speech_is_dropped(tiny_whisper, monkeypatch):
+    monkeypatch.setattr(transcript, "_NO_SPEECH_PROB", 0)
+    async with open_whisper(tiny_whisper) as ours:
+        assert not (await ours(CLIPS[0])).text
+        monkeypatch.setattr(transcript, "_UNSURE_LOGPROB", -100)
+        assert (await ours(CLIPS[0])).text
+
+
+async def test_text_that_repeats_itself_is_decoded_again(tiny_whisper, monkeypatch):
+    async with open_whisper(tiny_whisper) as ours:
+        greedy = (await ours(CLIPS[0], timestamps="segment")).segments[0]
+        monkeypatch.setattr(transcript, "_MAX_COMPRESSION_RATIO", greedy.compression_ratio - 1e-6)
+        again = await ours(CLIPS[0], timestamps="segment")
+        assert again == await ours(CLIPS[0], timestamps="segment")
+    assert greedy.temperature == 0 < again.segments[0].temperature
 
 
 async def test_a_transcript_has_the_same_bits_in_any_batch(tiny_whisper):

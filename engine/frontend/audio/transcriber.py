@@ -27,9 +27,8 @@ from engine.protocol.speech import (
 )
 from engine.validation import check_unicode, checked
 
-"""A file's content, or its path."""
-
 _DECODING_THREADS = 4
+_RETRY_TEMPERATURES = 0.2, 0.4, 0.6, 0.8, 1.0
 _MAX_HELD_BYTES = 2 << 30  # of files and spectrograms; an hour's spectrogram takes 115 MB
 
 
@@ -59,7 +58,9 @@ class Transcriber:
         if params.timestamps == "word" and not self._info.alignment_heads:
             message = "word timestamps need alignment_heads in the model's generation_config.json"
             raise InvalidRequest(message, "timestamps")
-        seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
+        seed = params.seed
+        if seed is None:  # a greedy request is repeatable, even if it is retried
+            seed = self._seeds.getrandbits(63) if params.temperature else 0
         held = self._hold(len(audio) if isinstance(audio, bytes) else 0)
         try:
             async with self._threads:
@@ -123,9 +124,15 @@ class Transcriber:
         params: TranscriptionParams,
         seed: int,
     ) -> Transcription:
-        """Each window starts where the last one's final segment ended."""
+        """Each window starts where the last one's final segment ended.
+
+        The language is that of the first window in which somebody speaks.
+        """
         info, total = self._info, samples // HOP
         transcript = Transcript(self._tokenizer, info, samples / SAMPLE_RATE)
+        codes, spoken = {token: code for code, token in info.languages.items()}, ""
+        hotter = [value for value in _RETRY_TEMPERATURES if value > params.temperature]
+        temperatures = [params.temperature, *hotter]
         while (seek := transcript.seek) < total:
             prompt = [*context, info.start]
             if info.languages:
@@ -139,15 +146,26 @@ class Transcriber:
                 detect_language=language is None,
                 align=params.timestamps == "word",
             )
-            request = CoreRequest(
-                max_tokens=self._core.max_model_len - len(prompt),
-                seed=(seed + (seek << 32)) % 2**64,
-                temperature=params.temperature,
-                speech=window,
-            )
-            processed = ProcessedRequest(prompt, SamplingParams(logprobs=0, stop=[]), request)
-            (decoded,) = cast(list[DecodedWindow], await self._generate(processed))
-            codes = {token: code for code, token in info.languages.items()}
-            language = language or codes[decoded.findings.language_token or 0]
-            transcript.add(decoded, window.frames, "en" if params.task == "translate" else language)
-        return transcript.result(language or "", with_segments=bool(params.timestamps))
+            window_seed = (seed + (seek << 32)) % 2**64
+            for temperature in temperatures:
+                decoded = await self._decode_window(prompt, window, window_seed, temperature)
+                if transcript.is_silence(decoded) or not transcript.repeats_itself(decoded):
+                    break
+            spoken = language or codes[decoded.findings.language_token or 0]
+            if np.ptp(own) == 0 or transcript.is_silence(decoded):
+                transcript.seek += window.frames
+                continue
+            language, written = spoken, "en" if params.task == "translate" else spoken
+            transcript.add(decoded, window.frames, written, temperature)
+        return transcript.result(language or spoken, with_segments=bool(params.timestamps))
+
+    async def _decode_window(
+        self, prompt: list[int], window: SpeechWindow, seed: int, temperature: float
+    ) -> DecodedWindow:
+        max_tokens = self._core.max_model_len - len(prompt)
+        request = CoreRequest(
+            max_tokens=max_tokens, seed=seed, temperature=temperature, speech=window
+        )
+        processed = ProcessedRequest(prompt, SamplingParams(logprobs=0, stop=[]), request)
+        (decoded,) = await self._generate(processed)
+        return cast(DecodedWindow, decoded)

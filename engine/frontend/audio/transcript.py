@@ -17,6 +17,7 @@ from engine.protocol.speech import (
 )
 
 _WITHOUT_SPACES = "zh", "yue", "ja", "th", "lo", "my"
+_UNSURE_LOGPROB, _NO_SPEECH_PROB, _MAX_COMPRESSION_RATIO = -1.0, 0.6, 2.4  # from Whisper's paper
 
 
 class Transcript:
@@ -28,12 +29,18 @@ class Transcript:
         self._segments: list[Segment] = []
         self._words: list[Word] = []
 
-    def add(self, window: DecodedWindow, frames: int, language: str) -> None:
+    def is_silence(self, window: DecodedWindow) -> bool:
+        """Whisper invents text where nobody speaks, and is then unsure of it."""
+        is_unsure = _mean_logprob(window) < _UNSURE_LOGPROB
+        return is_unsure and window.findings.no_speech_prob > _NO_SPEECH_PROB
+
+    def repeats_itself(self, window: DecodedWindow) -> bool:
+        return self._compression_ratio(window) > _MAX_COMPRESSION_RATIO
+
+    def add(self, window: DecodedWindow, frames: int, language: str, temperature: float) -> None:
         tokens = [token for token in window.token_ids if token != self._info.end]
         spans, used_frames = self._split(tokens, frames)
-        text = self._text(tokens).encode()
-        ratio = len(text) / len(zlib.compress(text))
-        mean = sum(entry.logprob for entry in window.logprobs) / len(window.logprobs)
+        mean, ratio = _mean_logprob(window), self._compression_ratio(window)
         for own, start, end in spans:
             segment = Segment(
                 id=len(self._segments),
@@ -42,6 +49,7 @@ class Transcript:
                 text=self._text(own),
                 tokens=own,
                 seek=self.seek,
+                temperature=temperature,
                 avg_logprob=mean,
                 compression_ratio=ratio,
                 no_speech_prob=window.findings.no_speech_prob,
@@ -96,12 +104,20 @@ class Transcript:
                     end -= 1
                 yield Word(word, self._seconds(starts[start]), self._seconds(starts[end]))
 
+    def _compression_ratio(self, window: DecodedWindow) -> float:
+        text = self._text(window.token_ids).encode()
+        return len(text) / len(zlib.compress(text))
+
     def _text(self, tokens: list[int]) -> str:
         return self._tokenizer.decode([token for token in tokens if token < self._info.end])
 
     def _seconds(self, position: float) -> float:
         seconds = (self.seek / FRAMES_PER_POSITION + position) * POSITION_SECONDS
         return min(round(seconds, 2), self._duration)
+
+
+def _mean_logprob(window: DecodedWindow) -> float:
+    return sum(entry.logprob for entry in window.logprobs) / len(window.logprobs)
 
 
 def _opens_word(piece: bytes, at_any_character: bool) -> bool:

@@ -97,13 +97,12 @@ def _parse(form: Form) -> AudioRequest:
 
 def _verbose(result: Transcription, params: TranscriptionParams) -> dict[str, Any]:
     language = "en" if params.task == "translate" else result.language
-    extra = {"temperature": params.temperature}
     return {
         "task": params.task,
         "language": language_names().get(language, language),
         "duration": result.duration,
         "text": result.text,
-        "segments": [msgspec.structs.asdict(segment) | extra for segment in result.segments],
+        "segments": result.segments,
     } | ({"words": result.words} if params.timestamps == "word" else {})
 
 
