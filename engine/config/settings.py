@@ -293,7 +293,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     ] = False
     peer_transport: Annotated[
         Literal["auto", "nixl", "socket"],
-        about("replicas", "how pages move between replicas: auto is nixl on Ray, if installed"),
+        about("replicas", "how pages move between replicas: auto is nixl on Ray, given a network"),
     ] = "auto"
     distributed_executor_backend: Annotated[
         Literal["mp", "ray"], about("replicas", "run on this machine, or on a running Ray cluster")

@@ -7,6 +7,7 @@ computing them. When another replica wants device pages, it asks the scheduler t
 import asyncio
 import importlib.util
 import itertools
+import os
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
@@ -28,10 +29,12 @@ from tiers.peer.wire import max_pages
 async def open_nixl(config: EngineConfig, arena: Arena) -> NixlAgent | None:
     """None if pages are to move through sockets.
 
-    On one machine NIXL must be asked for: its port would let other users read the host tier.
+    Whoever reaches NIXL's port can read the host tier, so by default it opens only on a network
+    that was named for it.
     """
     local = config.distributed_executor_backend != "ray"
-    if config.peer_transport == "socket" or (local and config.peer_transport == "auto"):
+    has_network = not local and "UCX_NET_DEVICES" in os.environ
+    if config.peer_transport == "socket" or (config.peer_transport == "auto" and not has_network):
         return None
     if not importlib.util.find_spec("nixl"):
         if config.peer_transport == "auto":

@@ -58,9 +58,13 @@ async def test_an_overdue_read_is_a_miss_and_holds_its_slots_until_it_ends(engin
     assert (await settle(engine))["peer"]["loaded_pages"] == 0
 
 
-@pytest.mark.parametrize(("backend", "used"), [("mp", False), ("ray", True)])
-async def test_by_default_nixl_opens_no_port_on_one_machine(backend, used, monkeypatch):
+@pytest.mark.parametrize(
+    ("backend", "named", "used"), [("mp", True, False), ("ray", False, False), ("ray", True, True)]
+)
+async def test_by_default_nixl_opens_only_on_a_named_network(backend, named, used, monkeypatch):
     use_nixl("fake", monkeypatch)
+    if not named:
+        monkeypatch.delenv("UCX_NET_DEVICES")
     config = make_config(model="m", dp=2, distributed_executor_backend=backend)
     assert bool(await open_nixl(config, Arena(1, 4096))) == used
 
