@@ -57,6 +57,10 @@ class EncoderCache:
     def flush(self) -> None:
         wait(self._writes)
 
+    def cancel_writes(self) -> None:
+        wait([write for write in self._writes if not write.cancel()], DEADLINE)
+        self._writes.clear()
+
     def _start(self, use: Callable[[DiskStore], T]) -> Future[T | None]:
         return self._thread.submit(self._attempt, use)
 

@@ -43,6 +43,13 @@ class CachedTower:
         if root != self._root:
             self._root, self._runs, self._held = root, OrderedDict(), 0
 
+    def clear(self) -> None:
+        """Forget what is in memory, and let no write land after the disk tier is cleared."""
+        with self._lock:
+            self._runs, self._held = OrderedDict(), 0
+            if self._disk:
+                self._disk.cancel_writes()
+
     def flush(self) -> None:
         """Wait until the embeddings that are being written have reached the disk."""
         if self._disk:
@@ -73,7 +80,7 @@ class CachedTower:
     @torch.no_grad()
     def encode(self, wanted: TowerInput, pause: Pause) -> list[Embedded]:
         """Compute the runs that are not in memory. `pause` may wait, or raise to give up."""
-        known, media, key = self._in_memory(wanted), wanted.media, self._memory_key(wanted)
+        known, media = self._in_memory(wanted), wanted.media
         runs = {run: rows for run, rows in known.items() if rows is not None}
         if missing := [run for run in known if run not in runs]:
             with self.placement.as_current_device(), InBlocks(self.placement.ops.device, pause):
@@ -81,7 +88,7 @@ class CachedTower:
                     if rows.shape != (count := media.spans[run][1], self.width):
                         raise ValueError(f"{tuple(rows.shape)} values for {count} tokens")
                     runs[run] = rows.to("cpu", self._dtype).contiguous()
-                    self._keep((key, run), runs[run])
+                    self._keep(wanted, run, runs[run])
         return self._from_runs(wanted, runs)
 
     def _shared_key(self, wanted: TowerInput) -> bytes:
@@ -101,8 +108,8 @@ class CachedTower:
         return last_page_spans(wanted.media, self._page_size) if stores else {}
 
     def _store_tail(self, wanted: TowerInput, rows: Tensor) -> None:
-        if self._disk and wanted.private_seed is None:
-            with self._lock:
+        with self._lock:
+            if self._disk and wanted.private_seed is None:
                 self._disk.write(self._tail_key(wanted, len(rows)), rows, wanted.cache_salt)
 
     def _from_runs(self, wanted: TowerInput, runs: dict[int, Tensor]) -> list[Embedded]:
@@ -119,9 +126,9 @@ class CachedTower:
                     self._runs.move_to_end((key, run))
             return {run: self._runs.get((key, run)) for run in sorted(needed)}
 
-    def _keep(self, key: RunKey, rows: Tensor) -> None:
+    def _keep(self, wanted: TowerInput, run: int, rows: Tensor) -> None:
         with self._lock:
-            self._runs[key] = rows
+            self._runs[self._memory_key(wanted), run] = rows
             self._held += rows.nbytes
             while self._held > self._capacity and len(self._runs) > 1:
                 self._held -= self._runs.popitem(last=False)[1].nbytes

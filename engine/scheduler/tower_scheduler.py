@@ -90,7 +90,7 @@ class TowerScheduler:
         if own.pending or sum(part.count for part in own.embedded) >= self._token_budget:
             return []
         inputs: list[TowerInput] = []
-        budget, seed = self._token_budget, None if request.cache_store else request.seed
+        budget, seed = self._token_budget, None if sequence.cacheable else request.seed
         for media, run, start in self._missing(sequence):
             end = sum(media.spans[run])
             if inputs and end - start > budget:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -42,7 +43,7 @@ class TowerRunner:
         self._loop = asyncio.get_running_loop()
         self._thread = ThreadPoolExecutor(1, "kvtier-tower")
         self._tasks: set[asyncio.Task[None]] = set()
-        self._wanted: set[int] = set()
+        self._wanted: dict[int, TowerInput] = {}
         self._turn_seconds = self._reported_at = 0.0
 
     def to_executor(self, message: m.ToExecutor) -> None:
@@ -50,6 +51,8 @@ class TowerRunner:
             return self._start(message)
         if isinstance(message, m.StepPlan):
             self._turns.on_step_planned()
+        elif isinstance(message, m.ClearCache):
+            self._clear()
         return self._executor.send(message)
 
     def to_scheduler(self, message: m.FromExecutor) -> None:
@@ -64,11 +67,18 @@ class TowerRunner:
             task.cancel()
         self._thread.shutdown(wait=False)
 
+    def _clear(self) -> None:
+        """Whichever tenant is meant, since embeddings can be computed again."""
+        for wanted in self._wanted.values():
+            wanted.private_seed = wanted.private_seed or secrets.randbits(63)
+        self._tower.clear()
+
     def _start(self, plan: m.TowerPlan) -> None:
         self._turn_seconds = self._settings.mm_encoder_turn or plan.turn_seconds
-        self._wanted.difference_update(plan.cancelled)
+        for number in plan.cancelled:
+            self._wanted.pop(number, None)
         for each in plan.inputs:
-            self._wanted.add(each.number)
+            self._wanted[each.number] = each
             self._tasks.add(task := asyncio.create_task(self._answer(each)))
             task.add_done_callback(self._tasks.discard)
 
@@ -82,7 +92,7 @@ class TowerRunner:
         except Exception as error:  # a tower is someone else's code, and may raise anything
             log.exception("A prompt could not be embedded")
             result.error = f"the prompt could not be embedded: {error}"
-        self._wanted.discard(wanted.number)
+        self._wanted.pop(wanted.number, None)
         self._scheduler.send(result)
 
     def _encode(self, wanted: TowerInput) -> list[Embedded]:

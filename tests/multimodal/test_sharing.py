@@ -57,6 +57,21 @@ async def test_text_and_cached_images_are_answered_while_a_tower_runs(qwen, monk
         assert (await core.settle()).tower_seconds > 0
 
 
+async def test_a_cleared_cache_keeps_no_image_even_of_a_running_tower(qwen, monkeypatch, tmp_path):
+    async with open_core(qwen.folder, disk_cache_dir=tmp_path, **ROOMY) as core:
+        await ask(core, qwen, *SHOWN, "?")
+        tower = Endless(monkeypatch)
+        running = asyncio.create_task(ask(core, qwen, TALL, "?"))
+        await tower.begun.wait()
+        await core.ask(m.ClearCache)
+        tower.finish.set()
+        await running
+        assert not (await core.settle()).disk.cached_pages
+        await ask(core, qwen, *SHOWN, "?")
+        await ask(core, qwen, TALL, "?")
+    assert tower.stopped == 3
+
+
 async def test_an_abort_stops_the_tower_before_the_model_sleeps(qwen, monkeypatch):
     tower = Endless(monkeypatch)
     async with open_core(qwen.folder, **ROOMY) as core:
