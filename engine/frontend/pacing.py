@@ -1,8 +1,10 @@
 """Sending several tokens of a reply at once, when steps come faster than is worth reporting."""
 
+import time
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
+from engine.ipc.mailbox import Mailbox
 from engine.protocol import messages as m
 from engine.protocol.core_output import Output
 
@@ -22,8 +24,17 @@ class Pacer:
     def __init__(self) -> None:
         self._delivered_at, self._is_busy = 0.0, False
 
+    async def receive(self, inbox: Mailbox[M]) -> list[M]:
+        """The next messages, with those that come while they may wait."""
+        messages = latest = await inbox.receive()
+        while latest and (wait := self.wait(latest, time.monotonic())):
+            latest = await inbox.receive_within(wait)
+            messages += latest
+        self.on_delivery(messages, time.monotonic())
+        return messages
+
     def wait(self, messages: Sequence[object], now: float) -> float:
-        """The seconds to hold these messages for. Only later tokens of replies start a wait."""
+        """The seconds to hold these messages for. Only the later tokens of replies can wait."""
         steps = _steps(messages)
         if not self._is_busy or len(steps) < len(messages):
             return 0

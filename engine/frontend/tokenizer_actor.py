@@ -1,6 +1,5 @@
 """The actor between callers and the core: admission, detokenizing, and replay after a crash."""
 
-import asyncio
 import time
 from collections import deque
 from dataclasses import dataclass, field
@@ -69,12 +68,7 @@ class TokenizerActor:
 
     async def run(self, inbox: Mailbox[ToTokenizer]) -> None:
         while True:
-            messages = await inbox.receive()
-            if wait := self._pacer.wait(messages, time.monotonic()):
-                await asyncio.sleep(wait)
-                messages += inbox.take()
-            self._pacer.on_delivery(messages, time.monotonic())
-            for message in with_outputs_joined(messages):
+            for message in with_outputs_joined(await self._pacer.receive(inbox)):
                 self._handle(message)
             while self._pauses and not any(r.started for r in self._requests.values()):
                 pause, caller = self._pauses.pop()

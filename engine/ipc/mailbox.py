@@ -1,6 +1,7 @@
 """How messages travel, within a process and between two."""
 
 import asyncio
+import contextlib
 import socket
 import struct
 from collections.abc import Callable
@@ -44,6 +45,13 @@ class Mailbox(Generic[M]):
         if not self._messages:
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
+        return self.take()
+
+    async def receive_within(self, seconds: float) -> list[M]:
+        """As `receive`, but empty if nothing comes in time."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                return await self.receive()
         return self.take()
 
     def take(self) -> list[M]:

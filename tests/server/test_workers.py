@@ -1,5 +1,6 @@
 """With `--api-server-count`, several processes answer on one port, as one server."""
 
+import asyncio
 import contextlib
 import signal
 import time
@@ -12,7 +13,9 @@ import pytest
 import requests
 from transformers import AutoModelForCausalLM
 
+from engine.frontend import pacing
 from engine.frontend.pacing import Pacer, with_outputs_joined
+from engine.ipc.mailbox import Mailbox
 from engine.protocol import messages as m
 from engine.protocol.core_output import CacheHit, Output
 from engine.protocol.results import Logprob
@@ -186,6 +189,21 @@ def test_only_many_quick_streams_start_a_wait_and_never_a_first_token_or_another
     assert (wait(100, 0.002), wait(1000, 0.002)) == pytest.approx((0.023, 0.038))
     assert wait(1000, 0.041) == wait(1, 0.00005) == wait(64, 0.007) == 0
     assert wait(1000, 0.002, m.Abort(0)) == wait(1000, 0.002, cache_hit=CacheHit({}, None)) == 0
+
+
+async def test_a_first_token_ends_a_wait(monkeypatch):
+    monkeypatch.setattr(pacing, "_EVENTS_PER_SECOND", 1e-9)
+    monkeypatch.setattr(pacing, "_BUSY_TOKENS_PER_SECOND", 0)
+    monkeypatch.setattr(pacing, "_MAX_WAIT", 1e6)
+    pacer, inbox, later = Pacer(), Mailbox(), m.Outputs([Output(0, [])])
+    inbox.send(later)
+    await pacer.receive(inbox)
+    receiving = asyncio.create_task(pacer.receive(inbox))
+    sent = [later, later, m.Outputs([Output(1, [], cache_hit=CacheHit({}, None))])]
+    for message in sent:
+        inbox.send(message)
+        await asyncio.sleep(0)
+    assert await receiving == sent
 
 
 @pytest.mark.full
