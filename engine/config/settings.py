@@ -215,10 +215,6 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     image_cache: Annotated[
         Size, about("images", "size of the cache of image and audio embeddings", "SIZE")
     ] = "256MiB"
-    mm_encoder_turn: Annotated[
-        Annotated[float, Meta(gt=0, le=60)] | None,
-        about("images", "how long the tower runs between steps (default: half a step)", "SECONDS"),
-    ] = None
     mm_encoder_quantization: Annotated[
         Literal["int8", "int4", "fp8"] | None, about("images", "type of the tower's weights")
     ] = None

@@ -58,7 +58,7 @@ async def open_worker(
     plans: Address[m.ToExecutor] = executor_inbox
     results, closing = scheduler, contextlib.ExitStack()
     if loaded.tower:
-        tower = TowerRunner(loaded.tower, loaded.runner, start.config, executor_inbox, scheduler)
+        tower = TowerRunner(loaded.tower, loaded.runner, executor_inbox, scheduler)
         plans, results = Handler(tower.to_executor), Handler(tower.to_scheduler)
         closing.callback(tower.close)
 

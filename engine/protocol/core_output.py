@@ -6,6 +6,8 @@ from engine.protocol.results import FinishReason, Logprob
 from engine.protocol.speech import WindowFindings
 from tiers.pages import MissReason
 
+NOT_FINITE = "the model's output is not finite: try a dtype of float32"
+
 
 class CacheHit(msgspec.Struct, array_like=True):
     tokens_by_tier: dict[str, int]

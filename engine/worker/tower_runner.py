@@ -6,7 +6,6 @@ import secrets
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from engine.config import EngineConfig
 from engine.ipc.mailbox import Address
 from engine.multimodal.tower import CachedTower
 from engine.protocol import messages as m
@@ -33,11 +32,10 @@ class TowerRunner:
         self,
         tower: CachedTower,
         runner: ModelRunner,
-        settings: EngineConfig,
         executor: Address[m.ToExecutor],
         scheduler: Address[m.FromExecutor],
     ) -> None:
-        self._tower, self._device, self._settings = tower, runner.device, settings
+        self._tower, self._device = tower, runner.device
         self._executor, self._scheduler = executor, scheduler
         self._turns = Turns(runner.compute)
         self._loop = asyncio.get_running_loop()
@@ -74,7 +72,7 @@ class TowerRunner:
         self._tower.clear()
 
     def _start(self, plan: m.TowerPlan) -> None:
-        self._turn_seconds = self._settings.mm_encoder_turn or plan.turn_seconds
+        self._turn_seconds = plan.turn_seconds
         for number in plan.cancelled:
             self._wanted.pop(number, None)
         for each in plan.inputs:

@@ -1,6 +1,7 @@
 """Reranking, as the clients of Cohere and Jina ask for it."""
 
 import uuid
+from dataclasses import dataclass
 from typing import Annotated, Any, cast
 
 import msgspec
@@ -58,18 +59,12 @@ class RerankRequest(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         return "\n".join(f"{name}: {document[name]}" for name in dict.fromkeys(names))
 
 
+@dataclass
 class RerankAdapter:
-    def __init__(
-        self,
-        frontend: Frontend,
-        model: str,
-        request: RerankRequest,
-        requests: list[ProcessedRequest],
-    ) -> None:
-        self.requests = requests
-        self._frontend = frontend
-        self._model = model
-        self._request = request
+    _frontend: Frontend
+    _model: str
+    _request: RerankRequest
+    requests: list[ProcessedRequest]
 
     @classmethod
     async def create(

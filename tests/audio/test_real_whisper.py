@@ -53,10 +53,8 @@ def test_words_lie_within_the_sentence_that_has_them(sides):
 
 
 def test_a_long_pause_gets_no_words(sides):
-    speech, hiss = (
-        decode_audio(speak(SENTENCES[0])),
-        np.random.default_rng(0).normal(0, 0.002, 880_000),
-    )
+    speech = decode_audio(speak(SENTENCES[0]))
+    hiss = np.random.default_rng(0).normal(0, 0.002, 880_000)
     file = encoded(np.concatenate([speech, hiss, speech]))
     (result,) = sides[0].transcribe(file, TranscriptionParams(timestamps="segment"))
     assert result.segments[-1].end > 60 and not [s for s in result.segments if 20 < s.start < 45]

@@ -13,14 +13,18 @@ from engine.multimodal.encoder_cache import EncoderCache
 from engine.protocol import messages as m
 from engine.scheduler.admission import Admission
 from engine.worker.model_runner import ModelRunner
+from engine.worker.turns import Turns
 from tests.multimodal.test_towers import EXACT, SHOWN, TALL, WIDE, agrees, ask
 from tests.multimodal.vision_models import noise, prepared
 from tests.support.core import open_core
 from tests.support.models import prompt
 
 ROOMY = EXACT | {"max_num_seqs": 4}
-BRIEF = ROOMY | {"mm_encoder_turn": 1e-9}
-"""Each turn is one operation."""
+
+
+def take_brief_turns(monkeypatch):
+    """Each turn is one operation."""
+    monkeypatch.setattr(Turns, "pause", lambda self, _, real=Turns.pause: real(self, 1e-9))
 
 
 class Endless:
@@ -90,7 +94,8 @@ async def test_an_abort_stops_the_tower_before_the_model_sleeps(qwen, monkeypatc
 
 async def test_steps_run_inside_an_image_and_change_no_bit(qwen, monkeypatch):
     events, run, attend = [], ModelRunner._forward_step, blocks.InBlocks._attention
-    async with open_core(qwen.folder, **BRIEF) as core:
+    take_brief_turns(monkeypatch)
+    async with open_core(qwen.folder, **ROOMY) as core:
         alone = await ask(core, qwen, WIDE, "?", cache_salt="alone")
         monkeypatch.setattr(ModelRunner, "_forward_step", lambda *a: events.append("s") or run(*a))
         monkeypatch.setattr(
@@ -140,10 +145,12 @@ async def test_a_tower_that_fails_fails_only_its_request(qwen, monkeypatch):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("settings", [{}, BRIEF | {"image_cache": 0}], ids=["after", "during"])
+@pytest.mark.parametrize("settings", [{}, {"image_cache": 0}], ids=["after", "during"])
 async def test_a_preempted_request_gets_its_image_again(vision_model, monkeypatch, settings):
     """All three are admitted, and the pool has room for only one to finish."""
     monkeypatch.setattr(Admission, "headroom", lambda *_: 0)
+    if settings:
+        take_brief_turns(monkeypatch)
     questions = [(letter, noise(61, 35, seed), "?") for seed, letter in enumerate("abc")]
     length = len(prepared(vision_model.chats(), *questions[0]).tokens)
     pool, request = 3 * (length + 16), {"tokens": 2 * length + 32, "cache_store": False}

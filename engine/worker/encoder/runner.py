@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from engine.models.encoders.encoder import EncoderInputs
-from engine.protocol.core_output import CacheHit, ExtraOutput, Output
+from engine.protocol.core_output import NOT_FINITE, CacheHit, ExtraOutput, Output
 from engine.protocol.core_request import CoreRequest
 from engine.protocol.messages import Submit
 from engine.worker.devices.device import Device
@@ -18,7 +18,6 @@ from engine_kernels.metadata import Batch
 from tiers.pages import TIERS
 
 _NO_HIT = CacheHit(dict.fromkeys(TIERS, 0), None)
-_NOT_FINITE = "the model's output is not finite: try a dtype of float32"
 
 
 class EncoderRunner:
@@ -46,7 +45,7 @@ class EncoderRunner:
             if finite:
                 output.extra = ExtraOutput(self._pooler.project(row).tolist())
             else:
-                output.error = _NOT_FINITE
+                output.error = NOT_FINITE
             outputs.append(output)
         return outputs
 

@@ -5,12 +5,10 @@ import math
 import numpy as np
 from torch import Tensor
 
-from engine.protocol.core_output import ExtraOutput, Output
+from engine.protocol.core_output import NOT_FINITE, ExtraOutput, Output
 from engine.protocol.messages import Submit
 from engine.protocol.results import FinishReason, Logprob
 from engine.protocol.speech import SpeechInfo, WindowFindings
-
-_NOT_FINITE = "the model's output is not finite: try a dtype of float32"
 
 
 class WindowDecoding:
@@ -38,7 +36,7 @@ class WindowDecoding:
     def advance(self, logits: np.ndarray) -> None:
         """Take the logits after the last of `tokens`, which may be overwritten."""
         if not math.isfinite(logits.max()):
-            self.finish_reason, self._error = "length", _NOT_FINITE
+            self.finish_reason, self._error = "length", NOT_FINITE
         elif self._no_speech_prob is None:
             self._begin(logits)
         else:

@@ -2,6 +2,7 @@
 
 import math
 import struct
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, cast
 
 import msgspec
@@ -65,20 +66,14 @@ class EmbeddingRequest(PoolingRequest, kw_only=True):
     dimensions: Annotated[int, Meta(ge=1)] | None = None
 
 
+@dataclass
 class PoolingAdapter:
     """The protocol adapter of the embeddings and score routes."""
 
-    def __init__(
-        self,
-        frontend: Frontend,
-        model: str,
-        request: PoolingRequest,
-        requests: list[ProcessedRequest],
-    ) -> None:
-        self.requests = requests
-        self._frontend = frontend
-        self._model = model
-        self._request = request
+    _frontend: Frontend
+    _model: str
+    _request: PoolingRequest
+    requests: list[ProcessedRequest]
 
     @classmethod
     async def create(
