@@ -87,7 +87,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     ] = None
     model_impl: Annotated[
         Literal["auto", "native", "transformers"],
-        about("model", "whose model code runs; auto is native where there is any"),
+        about("model", "which model code to run; auto prefers kvtier's own"),
     ] = "auto"
 
     page_size: Annotated[Literal[16, 32, 64, 128, 256], about("cache", "tokens in a page")] = 16
@@ -96,13 +96,14 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     ] = None
     host_cache: Annotated[
         Size | None,
-        about("cache", "size of the host tier, or 0 (default: from free memory)", "SIZE"),
+        about("cache", "size of the host tier; 0 turns it off (default: from free memory)", "SIZE"),
     ] = None
     disk_cache: Annotated[
         Size | None,
         about(
             "cache",
-            "the folder's lasting cap, or 0 (default: from free space)",
+            "size of the disk tier, which its folder keeps for later runs; 0 turns it off "
+            "(default: from free space)",
             "SIZE",
         ),
     ] = None
@@ -123,7 +124,12 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
 
     quantization: Annotated[
         str | None,
-        about("speed", "int8, int8-group, int4-mixed, int4, fp8, fp8-block, or a file", "TYPE"),
+        about(
+            "speed",
+            "quantize the weights as they load: int8, int8-group, int4-mixed, int4, fp8, "
+            "fp8-block, or a JSON file that mixes them",
+            "TYPE",
+        ),
     ] = None
     quantize_activations: Annotated[
         bool, about("speed", "on a GPU, round the inputs of int8 and fp8 weights to 8 bits too")
@@ -133,10 +139,14 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     ] = "auto"
     speculate: Annotated[
         str,
-        about("speed", "auto, off, ngram, mtp, or a small model or head that drafts", "DRAFTER"),
+        about(
+            "speed",
+            "speculative decoding: auto, off, ngram, mtp, a draft model or an EAGLE-3 head",
+            "DRAFTER",
+        ),
     ] = "auto"
     speculate_quantization: Annotated[
-        str | None, about("speed", "as quantization, for that small model or head", "TYPE")
+        str | None, about("speed", "as --quantization, for the draft model or head", "TYPE")
     ] = None
     disable_cascade_attn: Annotated[
         bool, about("speed", "read a shared prefix once for each request, not once for all")
@@ -150,7 +160,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     ] = None
     dllm_confidence_threshold: Annotated[
         Annotated[float, Meta(ge=0, le=1)] | None,
-        about("block diffusion", "a likelier token is fixed at once (default: 0.85)", "P"),
+        about("block diffusion", "unmask tokens above this probability (default: 0.85)", "P"),
     ] = None
     dllm_unmasking_strategy: Annotated[
         Literal["low_confidence_dynamic", "low_confidence_static", "sequential"] | None,
@@ -170,14 +180,14 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     ] = "auto"
     attention_backend: Annotated[
         Literal["triton", "flashinfer", "flash-attn"],
-        about("device", "whose attention kernels a GPU runs; the others need --no-deterministic"),
+        about("device", "GPU attention kernels; all but triton need --no-deterministic"),
     ] = "triton"
     deterministic: Annotated[
         bool, about("device", "on a GPU, give a request the same bits in any batch, cached or not")
     ] = True
     enforce_eager: Annotated[bool, about("device", "do not capture decode steps as graphs")] = False
     compile: Annotated[
-        bool, about("device", "put a model that runs transformers' code through torch.compile")
+        bool, about("device", "use torch.compile; only for models that run transformers' code")
     ] = False
     gpu_memory_utilization: Annotated[
         float, about("device", "share of the GPU's memory to use", "SHARE"), Meta(gt=0, le=1)
@@ -207,24 +217,26 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     ] = None
 
     language_model_only: Annotated[
-        bool, about("images", "do not load the vision or audio tower, and refuse its input")
+        bool, about("multimodal", "do not load the vision or audio tower, and refuse its input")
     ] = False
     allowed_media_domains: Annotated[
-        list[str], about("images", "hosts to fetch images and audio from (default: none)", "HOST")
+        list[str],
+        about("multimodal", "hosts to fetch images and audio from (default: none)", "HOST"),
     ] = msgspec.field(default_factory=list)
     image_cache: Annotated[
-        Size, about("images", "size of the cache of image and audio embeddings", "SIZE")
+        Size, about("multimodal", "size of the cache of image and audio embeddings", "SIZE")
     ] = "256MiB"
     mm_encoder_quantization: Annotated[
-        Literal["int8", "int4", "fp8"] | None, about("images", "type of the tower's weights")
+        Literal["int8", "int4", "fp8"] | None,
+        about("multimodal", "quantize the vision or audio tower"),
     ] = None
     mm_encoder_device: Annotated[
         Annotated[str, Meta(pattern=r"^(cpu|cuda(:(0|[1-9]\d?))?)$")] | None,
-        about("images", "cpu or cuda:N for the tower (default: the model's)", "DEVICE"),
+        about("multimodal", "cpu or cuda:N for the tower (default: the model's)", "DEVICE"),
     ] = None
     mm_encoder_tp_mode: Annotated[
         Literal["first", "data"],
-        about("images", "with tp or pp, the first rank runs the tower, or all share the images"),
+        about("multimodal", "with --tp or --pp, run the tower on the first rank, or on all (data)"),
     ] = "first"
 
     lora_modules: Annotated[list[str], about("adapters", "PEFT adapters to serve", "NAME=PATH")] = (
@@ -234,33 +246,38 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         int, about("adapters", "most LoRA adapters on the device at once"), Meta(ge=1, le=256)
     ] = 8
 
-    tp: Annotated[int, about("parallel", "devices that share each layer"), Meta(ge=1, le=256)] = 1
+    tp: Annotated[
+        int,
+        about("parallel", "tensor parallelism: devices that share each layer"),
+        Meta(ge=1, le=256),
+    ] = 1
     pp: Annotated[
-        int, about("parallel", "stages that the layers are dealt to"), Meta(ge=1, le=256)
+        int, about("parallel", "pipeline parallelism: the number of stages"), Meta(ge=1, le=256)
     ] = 1
     pp_buffer_stages: Annotated[
         int,
-        about("parallel", "spare batches in flight, which hide the way back from the last stage"),
+        about("parallel", "extra batches in the pipeline, to keep its first stage busy"),
         Meta(ge=0, le=16),
     ] = 0
     cp: Annotated[
         Literal[1, 2, 4, 8, 16],
-        about("parallel", "how many of the tp devices each sequence's KV is split over"),
+        about("parallel", "context parallelism: split each sequence's KV over N of --tp's devices"),
     ] = 1
     enable_sequence_parallel: Annotated[
-        bool, about("parallel", "in large steps, overlap tp's collectives with its products")
+        bool, about("parallel", "in large steps, overlap --tp's communication with compute")
     ] = False
     enable_dp_attention: Annotated[
-        bool, about("parallel", "give each tp device its own requests, and share only the experts")
+        bool,
+        about("parallel", "give each --tp device its own requests, and share only the experts"),
     ] = False
     enable_microbatch: Annotated[
-        bool, about("parallel", "under dp attention, compute half a batch while the rest travels")
+        bool, about("parallel", "with --enable-dp-attention, overlap its all-to-alls with compute")
     ] = False
     overlap_min_tokens: Annotated[
-        Count | None, about("parallel", "fewest tokens in a step that overlaps (default: 128)")
+        Count | None, about("parallel", "overlap only in steps of N tokens or more (default: 128)")
     ] = None
     enable_expert_parallel: Annotated[
-        bool, about("parallel", "give each of the tp devices whole experts, not a part of all")
+        bool, about("parallel", "give each --tp device whole experts, not a slice of every one")
     ] = False
     expert_placement: Annotated[
         str | None,
@@ -275,10 +292,10 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     ] = None
 
     dp: Annotated[
-        int, about("replicas", "copies of the model, each on its own devices"), Meta(ge=1, le=1024)
+        int, about("replicas", "data parallelism: replicas of the model"), Meta(ge=1, le=1024)
     ] = 1
     prefill_replicas: Annotated[
-        int, about("replicas", "how many of them only compute prompts, for the others"), Meta(ge=0)
+        int, about("replicas", "replicas that only prefill, while the others decode"), Meta(ge=0)
     ] = 0
     routing: Annotated[
         Literal["prefix", "round-robin", "least-loaded"],
@@ -289,7 +306,10 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     ] = False
     peer_transport: Annotated[
         Literal["auto", "nixl", "socket"],
-        about("replicas", "how pages move between replicas: auto is nixl on Ray, given a network"),
+        about(
+            "replicas",
+            "how pages move between replicas; auto is nixl on Ray if $UCX_NET_DEVICES is set",
+        ),
     ] = "auto"
     distributed_executor_backend: Annotated[
         Literal["mp", "ray"], about("replicas", "run on this machine, or on a running Ray cluster")

@@ -5,7 +5,7 @@ import difflib
 import json
 import re
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import msgspec
 from msgspec import inspect
@@ -58,19 +58,19 @@ class CommandParser(Parser):
         vars(arguments).update(places | dict(zip(missing, given, strict=False)))
 
 
-def add_flags(parser: argparse.ArgumentParser, config: type[msgspec.Struct]) -> None:
+def _add_flags(parser: argparse.ArgumentParser, *configs: type[msgspec.Struct]) -> None:
     """One flag for each described field, under the heading that the field names."""
     groups: dict[str, Any] = {}
-    struct = inspect.type_info(config)
-    assert isinstance(struct, inspect.StructType)
-    for field in struct.fields:
+    structs = cast(tuple[inspect.StructType, ...], inspect.multi_type_info(configs))
+    for field in (field for struct in structs for field in struct.fields):
         if not isinstance(field.type, inspect.Metadata) or not field.type.extra_json_schema:
             continue
         heading, text = (field.type.extra_json_schema[key] for key in ("title", "description"))
         if heading not in groups:
             groups[heading] = parser.add_argument_group(heading)
         if field.default and field.default is not msgspec.NODEFAULT:
-            text += f" (default: {str(field.default).removesuffix('.0')})"
+            default = "on" if field.default is True else str(field.default).removesuffix(".0")
+            text += f" (default: {default})"
         flag = f"--{field.name.replace('_', '-')}"
         options = _options(field.type.type) | (field.type.extra or {})
         if field.default is True:
@@ -112,19 +112,25 @@ def settings_for(config: type[msgspec.Struct], arguments: argparse.Namespace) ->
     }
 
 
-def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
+def add_engine_arguments(parser: argparse.ArgumentParser, *configs: type[msgspec.Struct]) -> None:
     parser.add_argument(
         "model", metavar="MODEL", nargs="?", help="a hub id, a folder, FILE.gguf or REPO:Q4_K_M"
     )
     parser.add_argument("--model", dest="model_flag", metavar="MODEL", help="the same, as a flag")
-    add_engine_flags(parser)
+    add_engine_flags(parser, *configs)
 
 
-def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+def add_engine_flags(parser: argparse.ArgumentParser, *configs: type[msgspec.Struct]) -> None:
+    """The engine's flags, after those of a command's own `configs`."""
     parser.add_argument("--config", metavar="FILE", help="a YAML file of flags, as `name: value`")
     levels = ["debug", "info", "warning", "error"]
-    parser.add_argument("--log-level", type=str.lower, choices=levels, help="(default: info)")
-    add_flags(parser, EngineConfig)
+    parser.add_argument(
+        "--log-level",
+        type=str.lower,
+        choices=levels,
+        help="the least that is logged (default: info)",
+    )
+    _add_flags(parser, *configs, EngineConfig)
 
 
 def engine_config(arguments: argparse.Namespace) -> EngineConfig:

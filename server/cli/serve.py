@@ -12,7 +12,7 @@ from engine.config import EngineConfig
 from engine.errors import EngineError
 from server.app import create_app
 from server.cli.extra_models import extra_configs, open_models
-from server.cli.flags import add_engine_arguments, add_flags, engine_config, settings_for
+from server.cli.flags import add_engine_arguments, engine_config, settings_for
 from server.config import ServerConfig, make_server_config
 from server.http.accepting import BACKLOG
 from server.http.serving import serving, tls_context
@@ -24,8 +24,7 @@ log = logging.getLogger("kvtier")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL [flags]"
-    add_flags(parser, ServerConfig)
-    add_engine_arguments(parser)
+    add_engine_arguments(parser, ServerConfig)
 
 
 def run(arguments: argparse.Namespace) -> None:
