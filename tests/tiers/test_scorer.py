@@ -7,6 +7,8 @@ import pytest
 from benchmarks.mooncake import Request
 from benchmarks.simulated_tier import SimulatedTier, hit_rate, page_keys
 from benchmarks.synthetic_traces import WORKLOADS, synthesize
+from tiers.policy.hazards import HORIZON
+from tiers.policy.history import History, LastUse
 from tiers.policy.scorer import MAX_BONUS, STEP, EvictionScorer
 
 TODAY = 1.8e9
@@ -83,15 +85,28 @@ def test_a_tier_never_gives_up_a_parent_before_its_child():
 
 
 @pytest.mark.parametrize(("capacity", "prompt_pages"), [(64, 20), (20_000, 4000)])
-def test_memory_stops_growing(capacity, prompt_pages):
-    rng, scorer, sizes = Random(0), EvictionScorer(capacity), []
-    for second in range(400):
-        start = rng.getrandbits(60)
-        scorer.score(range(start, start + prompt_pages), TODAY + second)
-        if second in (199, 399):
-            sizes.append(len(pickle.dumps(scorer)))
-    assert sizes[1] < 1.05 * sizes[0]
-    assert sizes[1] < 4_000_000
+def test_memory_is_level_from_the_start(capacity, prompt_pages):
+    rng, scorer = Random(0), EvictionScorer(capacity)
+    at_first = len(pickle.dumps(scorer))
+    for second in range(50):
+        scorer.score([rng.randbytes(32) for _ in range(prompt_pages)], TODAY + second)
+    assert len(pickle.dumps(scorer)) < 1.01 * at_first
+    assert at_first < 7_000_000
+
+
+@pytest.mark.parametrize("make_key", [lambda n: n.to_bytes(8), lambda n: Random(n).randbytes(32)])
+def test_a_full_history_recalls_its_recent_pages_and_never_the_wrong_use(make_key):
+    history, pages = History(capacity=64), 64
+    prompts = [[make_key(n * pages + depth) for depth in range(pages)] for n in range(100)]
+    runs = [[(LastUse(n, pages, 8 * n, c, 0), pages // 2) for c in (0, 1)] for n in range(100)]
+    for keys, its_runs in zip(prompts, runs, strict=True):
+        history.put(keys, its_runs)
+    for n, keys in enumerate(prompts):
+        written = [use for use, count in runs[n] for _ in range(count)]
+        recalled, age = history.get(keys, tick=800), 800 - 8 * n
+        assert all(found in (use, None) for found, use in zip(recalled, written, strict=True))
+        assert recalled == written or age > HORIZON / 2
+        assert not any(recalled) or age < HORIZON
 
 
 @pytest.mark.parametrize(

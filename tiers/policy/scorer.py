@@ -6,33 +6,18 @@ sorts pages into classes. `lifetimes` learns the bonus of each class.
 
 import math
 from collections.abc import Sequence
-from itertools import chain, groupby, repeat, takewhile
-from typing import NamedTuple
+from itertools import chain, groupby, repeat
 
 from tiers.policy.classes import NO_HINTS, Kind, ReuseHints, classify
 from tiers.policy.clock import MAX_BONUS, STEP, ScoreClock
 from tiers.policy.hazards import HORIZON, TICKS_PER_TURNOVER
-from tiers.policy.lifetimes import Lifetimes, Run
+from tiers.policy.history import MAX_TURN, History, LastUse
+from tiers.policy.lifetimes import Lifetimes
 
 __all__ = ["MAX_BONUS", "STEP", "EvictionScorer"]
 
 # A larger tier is sampled at every nth page of each prompt, which bounds the history.
 _MAX_SAMPLED_PAGES = 4096
-
-
-class _LastUse(NamedTuple):
-    """The last use of a run of pages."""
-
-    prompt: int
-    prompt_samples: int
-    tick: int
-    kind: Kind
-    page_class: int
-    turn: int
-    """How often its conversation has come back, not counting the results of tool calls."""
-
-    def run(self, pages: int) -> Run:
-        return Run(self.page_class, pages, self.prompt_samples**-0.5)
 
 
 class EvictionScorer:
@@ -46,7 +31,7 @@ class EvictionScorer:
         self._sampled_capacity = self._capacity // self._stride
         self._lifetimes = Lifetimes(self._sampled_capacity)
         self._clock = ScoreClock(self._lifetimes.revise(), shared)
-        self._history: dict[bytes, _LastUse] = {}  # Oldest first.
+        self._history = History(self._sampled_capacity)
         self._lru_max_age = HORIZON
         self._lru_misses = 0.0
         self._growths = 0
@@ -57,11 +42,11 @@ class EvictionScorer:
         self.prompts += 1
         time = self._clock.advance(now, len(keys))
         samples = self._sample(keys)
-        ends_new = bool(samples) and samples[-1] not in self._history
-        runs = [
-            (self._clock.grant(page_class), pages * self._stride)
-            for page_class, pages in self._record(samples, hints)
-        ]
+        last_uses = self._history.get(samples, self._lifetimes.ticks)
+        ends_new = last_uses[-1:] == [None]
+        uses = self._record(last_uses, hints)
+        self._history.put(samples, uses)
+        runs = [(self._clock.grant(use.page_class), pages * self._stride) for use, pages in uses]
 
         # The pages after the last one sampled go with it if it is new. Otherwise they may be a
         # one-off question under a popular prefix, and earn nothing from it.
@@ -87,10 +72,10 @@ class EvictionScorer:
         a conversation that has never called a tool, if `kind` is AGENT.
         """
         samples = self._sample(keys)
-        uses = list(map(self._history.get, samples))
+        uses = self._history.get(samples, self._lifetimes.ticks)
         while uses and uses[-1] is None:
             uses.pop()
-        start, own = len(uses), list[tuple[_LastUse, int]]()
+        start, own = len(uses), list[tuple[LastUse, int]]()
         for last, run in groupby(reversed(uses)):
             if not last or last.prompt != prompt or last.kind == Kind.SHARED:
                 break
@@ -101,27 +86,26 @@ class EvictionScorer:
         if not own and uses and uses[-1] and uses[-1].prompt != prompt:
             return []
 
-        tick, end = self._lifetimes.ticks, len(uses)
+        tick, moved = self._lifetimes.ticks, list[tuple[LastUse, int]]()
         page_class = classify(kind, False, own[0][0].turn if own else 0, 0)
         for last, pages in own:
-            use = last._replace(tick=tick, kind=kind, page_class=page_class)
+            use = last._replace(tick=tick, page_class=page_class)
             self._lifetimes.withdraw(last.run(pages), tick - last.tick)
             self._lifetimes.record_use(use.run(pages))
-            for key in samples[end - pages : end]:
-                del self._history[key]
-                self._history[key] = use
-            end -= pages
+            moved.append((use, pages))
+        self._history.put(samples[start : len(uses)], moved[::-1])
         score = self._clock.advance(now, len(keys)) + self._clock.grant(page_class)
         return [score - STEP * depth for depth in range(start * self._stride, len(keys))]
 
     def _sample(self, keys: Sequence[bytes]) -> Sequence[bytes]:
         return keys[self._stride - 1 : self._capacity : self._stride]
 
-    def _record(self, keys: Sequence[bytes], hints: ReuseHints) -> list[tuple[int, int]]:
-        """Enter a prompt in the history, and return the class and length of each run of it."""
-        if not keys:
+    def _record(
+        self, last_uses: list[LastUse | None], hints: ReuseHints
+    ) -> list[tuple[LastUse, int]]:
+        """Learn from a prompt's pages, and return the new use and length of each run of them."""
+        if not last_uses:
             return []
-        last_uses = list(map(self._history.pop, keys, repeat(None)))
         marks = chain(repeat(True, hints.marked_pages // self._stride), repeat(False))
         growth = self._growth_bucket(last_uses.count(None))
         tick = self._lifetimes.ticks
@@ -131,7 +115,7 @@ class EvictionScorer:
             pages = len(list(run))
             end = start + pages
             if last:
-                turn = last.turn + (last.kind != Kind.TOOL_CALL)
+                turn = min(last.turn + (last.kind != Kind.TOOL_CALL), MAX_TURN)
                 uses_tools = last.kind in (Kind.AGENT, Kind.TOOL_CALL)
                 self._lifetimes.record_reuse(last.run(pages), tick - last.tick)
             if not last or tick - last.tick >= self._lru_max_age:
@@ -144,10 +128,9 @@ class EvictionScorer:
             else:
                 kind = Kind.AGENT if uses_tools else _hinted_kind(hints, is_marked)
             page_class = classify(kind, not last, turn, growth)
-            use = _LastUse(self.prompts, len(keys), tick, kind, page_class, turn)
+            use = LastUse(self.prompts, len(last_uses), tick, page_class, turn)
             self._lifetimes.record_use(use.run(pages))
-            self._history.update(zip(keys[start:end], repeat(use)))
-            runs.append((page_class, pages))
+            runs.append((use, pages))
             if kind == Kind.SHARED:
                 turn, uses_tools = 0, False
             start = end
@@ -160,7 +143,7 @@ class EvictionScorer:
         return (growth > self._mean_growth) + (growth > self._mean_growth + 1)
 
     def _learn(self) -> None:
-        """If a tick is due: age the history, forget its far end and revise the bonuses."""
+        """If a tick is due: age the history and revise the bonuses."""
         ticks, self._lru_misses = divmod(
             self._lru_misses, self._sampled_capacity / TICKS_PER_TURNOVER
         )
@@ -169,9 +152,6 @@ class EvictionScorer:
         for _ in range(int(ticks)):
             self._lifetimes.tick()
         self._clock.tick(self._lifetimes.ticks)
-        history, too_old = self._history, self._lifetimes.ticks - HORIZON
-        for key in list(takewhile(lambda key: history[key].tick <= too_old, history)):
-            del history[key]
         self._lru_max_age = self._lifetimes.lru_max_age()
         had_learned = self._lifetimes.has_learned
         extensions = self._lifetimes.revise()
