@@ -1,28 +1,41 @@
 """The requests of the mixed run, good and bad."""
 
+import itertools
 import json
 import random
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from benchmarks.soak.model import CONTEXT, words
-
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+from benchmarks.soak.protocols import CHAT, COMPLETIONS, MESSAGES, RESPONSES, TGI, Json, Protocol
 
 _DOCUMENTS = 12
-_STYLES: list[dict[str, Any]] = [
+_ANYWHERE: list[Json] = [
     {"temperature": 0, "ignore_eos": True},
     {"top_p": 0.9, "ignore_eos": True},
     {"top_k": 40, "frequency_penalty": 0.5},
-    {"stop": ["e", "zz"], "min_tokens": 4},
-    {"n": 2},
     {"priority": 1},
-    {"structured_outputs": {"regex": "[a-z ]{40,80}"}},
 ]
+_REGEX = "[a-z ]{40,80}"
+_OURS: list[Json] = [
+    *_ANYWHERE,
+    {"stop": ["e", "zz"], "min_tokens": 4},
+    {"structured_outputs": {"regex": _REGEX}},
+]
+_STYLES: dict[Protocol, list[Json]] = {
+    COMPLETIONS: [*_OURS, {"n": 2}],
+    CHAT: [*_OURS, {"n": 2}],
+    RESPONSES: _OURS,
+    MESSAGES: _OURS,
+    TGI: [*_ANYWHERE, {"stop": ["zz"]}, {"grammar": {"type": "regex", "value": _REGEX}}],
+}
 
 
 class Good(NamedTuple):
-    route: str
-    body: dict[str, Any]
+    protocol: Protocol
+    turns: list[str]
+    """Each after the first continues from `previous_response_id`."""
+    max_tokens: int
+    settings: Json
 
 
 class Bad(NamedTuple):
@@ -32,40 +45,37 @@ class Bad(NamedTuple):
 
 
 def good_requests(dice: random.Random, count: int) -> list[Good]:
-    """Seeded questions about a few documents.
-
-    All ask for logprobs: random weights can pick the same text from a wrong page, but would not
-    give it the same scores.
-    """
+    """Seeded questions about a few documents, in each protocol and style by turns."""
     documents = [words(dice, dice.randrange(50, 250)) for _ in range(_DOCUMENTS)]
+    kinds = [(protocol, style) for protocol, styles in _STYLES.items() for style in styles]
     requests = []
-    for seed in range(count):
-        text = dice.choice(documents) + words(dice, dice.randrange(2, 20))
-        body = {"seed": seed, "max_tokens": dice.randrange(8, 96), **_STYLES[seed % len(_STYLES)]}
-        if seed % 3:
-            requests.append(Good(COMPLETIONS, body | {"prompt": text, "logprobs": 0}))
-        else:
-            messages = [{"role": "user", "content": text}]
-            requests.append(Good(CHAT, body | {"messages": messages, "logprobs": True}))
+    for seed, (protocol, style) in zip(range(count), itertools.cycle(kinds)):
+        turns = [dice.choice(documents) + words(dice, dice.randrange(2, 20))]
+        if protocol is RESPONSES:
+            turns.append(words(dice, dice.randrange(2, 20)))
+        requests.append(Good(protocol, turns, dice.randrange(8, 96), style | {"seed": seed}))
     return requests
 
 
-def _bad(status: int = 400, route: str = COMPLETIONS, **body: object) -> Bad:
-    return Bad(route, json.dumps(body).encode(), status)
+def _bad(status: int = 400, protocol: Protocol = COMPLETIONS, **body: object) -> Bad:
+    return Bad(protocol.route, json.dumps(body).encode(), status)
 
 
 BAD_REQUESTS = [
-    Bad(COMPLETIONS, b'{"prompt": "cut sh', 400),
-    Bad(COMPLETIONS, b"\xff\xfe", 400),
-    Bad(CHAT, b"[" * 10_000, 400),
+    Bad(COMPLETIONS.route, b'{"prompt": "cut sh', 400),
+    Bad(COMPLETIONS.route, b"\xff\xfe", 400),
+    Bad(CHAT.route, b"[" * 10_000, 400),
     _bad(prompt=""),
     _bad(prompt=[10**9]),
     _bad(prompt=" a" * 2 * CONTEXT, stream=True),
     _bad(prompt="a", temperature=-1),
     _bad(prompt="a", n=10**6),
-    _bad(prompt="a", temprature=1),
+    _bad(prompt="a", temprature=1),  # an unknown field is ignored, but a misspelling is not
     _bad(prompt="a", structured_outputs={"regex": "("}),
-    _bad(route=CHAT, messages="not a list"),
+    _bad(protocol=CHAT, messages="not a list"),
     _bad(404, prompt="a", model="no such model"),
-    _bad(404, route="/v1/no_such_route"),
+    _bad(protocol=RESPONSES, input="a", previous_response_id="resp_never_made"),
+    _bad(protocol=MESSAGES, messages=[], max_tokens=1),
+    _bad(422, TGI, inputs="a", parameters={"top_p": 2}),
+    Bad("/v1/no_such_route", b"{}", 404),
 ]

@@ -5,11 +5,15 @@ import os
 import random
 from pathlib import Path
 
+from benchmarks.soak.migration import may_hold_old_pages
+
 
 def damage_pages(folder: Path, dice: random.Random, share: float) -> None:
+    """Migrated pages are spared, so that any of them that is lost was lost by the server."""
     for segment in (path for path in sorted(folder.glob("v2/segments/*")) if dice.random() < share):
         with contextlib.suppress(FileNotFoundError):  # it was evicted first
-            dice.choice((_flip_a_bit, _cut_short, _delete))(segment, dice)
+            if not may_hold_old_pages(segment):
+                dice.choice((_flip_a_bit, _cut_short, _delete))(segment, dice)
 
 
 def delete_index(folder: Path) -> None:

@@ -10,13 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.soak.catalogue import CHAT, COMPLETIONS
+from benchmarks.soak import protocols
 from benchmarks.soak.findings import Finding
 from benchmarks.soak.model import words, write_model
 from benchmarks.soak.processes import frontend_of, own_memory
 from tests.support.server import Server
 
 _CONTEXT = 131_072
+CHAT, COMPLETIONS = protocols.CHAT.route, protocols.COMPLETIONS.route
 
 
 class Load(NamedTuple):

@@ -1,155 +1,147 @@
-"""Twice the traffic that a server can take, while its cache is damaged and its core is killed.
+"""Twice the traffic that a server can take, while its caches are damaged and its processes killed.
 
-The first fifth of the run is warm-up. A new core starts with fresh memory, which would hide a
-leak, so one core lives through the next two fifths, and the kills all come in the last two.
+The first fifth of the run is warm-up. A new process starts with fresh memory, which would hide a
+leak, so all live through the next two fifths. The kills and the migration come in the last two.
 """
 
 import asyncio
+import contextlib
 import random
-import statistics
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from http.client import HTTPException
 from pathlib import Path
+from typing import Any
 
 import aiohttp
+import psutil
 import uvloop
 
+from benchmarks.soak import processes
 from benchmarks.soak.catalogue import good_requests
-from benchmarks.soak.clients import Clients, Tally
+from benchmarks.soak.clients import Clients, Connector, Tally
 from benchmarks.soak.damage import damage_pages, delete_index
 from benchmarks.soak.findings import Finding
-from benchmarks.soak.model import write_model
-from benchmarks.soak.processes import core_of, frontend_of, own_memory
-from tests.support.server import Server
+from benchmarks.soak.migration import OldFolder
+from benchmarks.soak.model import HYBRID, write_model
+from benchmarks.soak.verdict import Record, judge, troubles
+from tests.support.server import Server, free_port
+from tests.support.stores import PASSWORD, real_valkey
 
-_WARM, _FIRST_KILL = 0.2, 0.6
+_WARM, _INDEX_DELETED, _FIRST_KILL = 0.2, 0.4, 0.6
 _RUNNING, _QUEUED = 16, 48
 _PATIENCE_SECONDS = 120
-_SECONDS_BETWEEN_KILLS = 15
+_KILLS, _OUTAGES = 16, 6  # at most, in the time of a whole run
+_DISK_BYTES = 48 << 20
 _SETTINGS = {
     "load_format": "dummy",
     "device": "cpu",
+    "speculate": "auto",
+    "api_server_count": 2,
     "max_num_seqs": _RUNNING,
     "max_queued": _QUEUED,
     # Each tier is too small for the traffic, so that all of them evict.
     "device_cache_tokens": 6144,
-    "host_cache": "12MiB",
-    "disk_cache": "48MiB",
+    "host_cache": "8MiB",
+    "disk_cache": _DISK_BYTES,
 }
+_VALKEY_FLAGS = "--maxmemory", "64mb", "--maxmemory-policy", "allkeys-lru"
 
 
-@dataclass
-class Record:
-    """All that was seen in a run."""
+class _RemoteStore(contextlib.ExitStack):
+    """A real Valkey. `close` kills it, and it starts again empty, on the same port."""
 
-    seconds: float
-    capacity: float = 0
-    tally: Tally = field(default_factory=Tally)
-    offered: int = 0
-    kills: int = 0
-    restarts: int = 0
-    front_memory: list[int] = field(default_factory=list)
-    core_memory: list[int] = field(default_factory=list)
-    held: str = ""
-    """What kept the server from being idle at the end."""
-    connections: int = 0
-    log: str = ""
-    exit_code: int = 0
+    def __init__(self) -> None:
+        super().__init__()
+        self._port = free_port()
+        self.url = f"valkey://:{PASSWORD}@127.0.0.1:{self._port}"
+
+    def start(self) -> None:
+        self.enter_context(real_valkey(*_VALKEY_FLAGS, port=self._port))
 
 
 def run(scratch: Path, seconds: float) -> Iterator[Finding]:
-    model = write_model(scratch / "model", layers=4, heads=4, head_size=64)
-    cache, record = scratch / "cache", Record(seconds)
-    # One kernel thread leaves a core for the frontend and the clients.
-    settings = _SETTINGS | {"disk_cache_dir": cache, "speculate": "auto"}
-    with Server(model, {"OMP_NUM_THREADS": "1"}, **settings) as server:
-        uvloop.run(_Soak(server, cache, record).run())
-        try:
-            record.restarts = server.settle()["core_restarts"]
-        except OSError as error:
-            record.held = str(error)
-        time.sleep(0.5)  # for the connection that asked
-        record.connections = sum(bool(c.raddr) for c in frontend_of(server).net_connections("tcp"))
-        record.exit_code, record.log = server.stop(), server.log
+    model = write_model(scratch / "model", 4, 4, 64, **HYBRID)  # type: ignore[arg-type]
+    cache, record, store = scratch / "cache", Record(), _RemoteStore()
+    old_folder = OldFolder(cache, _DISK_BYTES)
+    settings = _SETTINGS | {"disk_cache_dir": cache, "remote_cache": store.url}
+    with store:
+        store.start()
+        # One kernel thread leaves a core for the frontend and the clients.
+        with Server(model, {"OMP_NUM_THREADS": "1"}, **settings) as server:
+            soak = _Soak(server, store, cache, old_folder, record, seconds)
+            uvloop.run(soak.run())
+            _inspect_idle(server, record)
+            record.exit_code, record.log = server.stop(), server.log
+    record.worker_restarts = record.log.count("An HTTP worker has stopped")
+    record.unmigrated_pages = old_folder.count_unmigrated()
+    record.lost_old_pages = max(record.lost_old_pages, old_folder.count_lost())
+    _, lingering = psutil.wait_procs(list(soak.seen), timeout=1)
+    record.orphans = sum(map(processes.is_alive, lingering))
     return judge(record)
 
 
-def judge(record: Record) -> Iterator[Finding]:
-    tally, outcomes = record.tally, record.tally.outcomes
-    right = outcomes["right"] + outcomes["right across a kill"]
-    yield Finding("capacity, requests/s", record.capacity)
-    yield Finding("offered, requests/s", record.offered / record.seconds, 1.8 * record.capacity)
-    yield Finding("replies equal to their reference", right, at_least=1)
-
-    # A run in which some trouble never arose says nothing about that trouble.
-    yield Finding("of those, in flight at a kill", outcomes["right across a kill"], at_least=1)
-    yield Finding("of those, met a damaged page", tally.miss_reasons["damaged"], at_least=1)
-    for tier in ("device", "host", "disk"):
-        yield Finding(f"their tokens from the {tier}", tally.cached_tokens[tier], at_least=1)
-    yield Finding("turned away with 429", outcomes["turned away"], at_least=1)
-    yield Finding("clients that hung up", outcomes["left"], at_least=1)
-    yield Finding("bad requests refused", outcomes["refused"], at_least=1)
-    yield Finding("core kills", record.kills, at_least=1)
-
-    faults = "; ".join(f"{count} x {fault}" for fault, count in tally.faults.most_common(5))
-    errors = sum(count for status, count in tally.statuses.items() if status >= 500)
-    _, *tracebacks = record.log.split("Traceback")
-    yield Finding("requests that ended wrongly", tally.faults.total(), at_most=0, detail=faults)
-    yield Finding("5xx replies", errors, at_most=0)
-    yield Finding("tracebacks logged", len(tracebacks), None, 0, "".join(tracebacks[:1])[:2000])
-    yield Finding("restarts without a kill", record.restarts - record.kills, 0, 0)
-    yield Finding("busy or holding pages at idle", int(bool(record.held)), None, 0, record.held)
-    yield Finding("connections open at idle", record.connections, at_most=0)
-    yield Finding("exit code", record.exit_code, 0, 0)
-    yield _growth("frontend", record.front_memory)
-    yield _growth("core", record.core_memory)
-
-
-def _growth(name: str, samples: list[int]) -> Finding:
-    """From the median of the first tenth of the samples to that of the last."""
-    tenth = max(1, len(samples) // 10)
-    first, last = (statistics.median(part) / 2**20 for part in (samples[:tenth], samples[-tenth:]))
-    detail = f"{first:.1f} to {last:.1f} MiB"
-    return Finding(f"{name} memory growth, %", 100 * (last / first - 1), at_most=5, detail=detail)
+def _inspect_idle(server: Server, record: Record) -> None:
+    try:
+        record.restarts = server.settle()["core_restarts"]
+    except OSError as error:
+        record.held = str(error)
+    time.sleep(0.5)  # for the connection that asked
+    record.connections = sum(len(processes.client_ports(w)) for w in processes.workers_of(server))
 
 
 class _Soak:
-    def __init__(self, server: Server, cache: Path, record: Record) -> None:
-        self._server = server
-        self._cache = cache
-        self._record = record
+    _clients: Clients
+
+    def __init__(
+        self,
+        server: Server,
+        store: _RemoteStore,
+        cache: Path,
+        old_folder: OldFolder,
+        record: Record,
+        seconds: float,
+    ) -> None:
+        self.seen: set[psutil.Process] = set()
+        """Every process that the server has had."""
+        self._server, self._store = server, store
+        self._cache, self._old_folder = cache, old_folder
+        self._record, self._seconds = record, seconds
         self._dice = random.Random(0)
         self._visits: set[asyncio.Task[None]] = set()
         self._started = 0.0
+        self._is_over = False
 
     async def run(self) -> None:
-        async with aiohttp.ClientSession(
-            self._server.url,
-            connector=aiohttp.TCPConnector(limit=0),
-            timeout=aiohttp.ClientTimeout(total=_PATIENCE_SECONDS),
-        ) as session:
-            clients = Clients(session, self._dice)
-            await clients.take_references(good_requests(self._dice, 126))
-            self._record.capacity = await self._measure_capacity(clients)
-            clients.tally = self._record.tally = Tally(faults=clients.tally.faults)
+        record, timeout = self._record, aiohttp.ClientTimeout(total=_PATIENCE_SECONDS)
+        url, connector = self._server.url, Connector(limit=0)
+        async with aiohttp.ClientSession(url, connector=connector, timeout=timeout) as session:
+            self._clients = clients = Clients(session, self._dice)
+            await clients.take_references(good_requests(self._dice, 96))
+            record.capacity = await self._measure_capacity()
+            clients.tally = record.tally = Tally(faults=clients.tally.faults)
             self._started = time.monotonic()
-            await asyncio.gather(
-                self._offer(clients),
-                self._damage(),
-                self._kill(clients, session),
-                self._watch_memory(),
-            )
+            async with asyncio.TaskGroup() as tasks:
+                for job in self._offer, self._damage, self._kill_store, self._watch_memory:
+                    tasks.create_task(job())
+                await self._kill_processes()
+                await self._wait_for_the_rest()
+                self._is_over, record.seconds = True, time.monotonic() - self._started
             await asyncio.gather(*self._visits)
-            self._record.kills = clients.kills
+        # The migration gives way to a busy server's own writes.
+        with contextlib.suppress(TimeoutError):
+            await _until(lambda: not self._old_folder.count_unmigrated())
 
     @property
     def _progress(self) -> float:
-        return (time.monotonic() - self._started) / self._record.seconds
+        return (time.monotonic() - self._started) / self._seconds
 
-    async def _measure_capacity(self, clients: Clients) -> float:
+    async def _sleep_until(self, progress: float) -> None:
+        await asyncio.sleep((min(progress, 1) - self._progress) * self._seconds)
+
+    async def _measure_capacity(self) -> float:
         """Requests a second, from enough patient clients to keep the batch full."""
-        seconds = max(3, self._record.seconds / 60)
+        clients, seconds = self._clients, max(2, self._seconds / 60)
         deadline = time.monotonic() + 2 * seconds
 
         async def keep_asking() -> None:
@@ -166,11 +158,12 @@ class _Soak:
             raise RuntimeError(f"no request was served: {clients.tally}")
         return served / seconds
 
-    async def _offer(self, clients: Clients) -> None:
+    async def _offer(self) -> None:
         """Poisson arrivals, whatever the server does. Rude clients come on top of the load."""
+        clients = self._clients
         loads = {clients.read: 1.8, clients.dawdle: 0.2, clients.leave: 0.3, clients.blunder: 0.2}
         rate, due = sum(loads.values()) * self._record.capacity, self._started
-        while self._progress < 1:
+        while not self._is_over:
             due += self._dice.expovariate(rate)
             await asyncio.sleep(max(0, due - time.monotonic()))
             (visit,) = self._dice.choices(list(loads), list(loads.values()))
@@ -180,36 +173,101 @@ class _Soak:
             task.add_done_callback(self._visits.discard)
 
     async def _damage(self) -> None:
-        for until in (0.5, 1):
-            while self._progress < until:
-                await asyncio.to_thread(damage_pages, self._cache, random.Random(), 0.01)
-                await asyncio.sleep(1)
-            if until < 1:
+        """The index goes before the migration begins, since the pages that it lists go with it."""
+        has_index = True
+        while not self._is_over:
+            await asyncio.to_thread(damage_pages, self._cache, random.Random(), 0.01)
+            if has_index and self._progress > _INDEX_DELETED:
                 delete_index(self._cache)
+                has_index = False
+            await asyncio.sleep(min(1, self._seconds / 100))
 
-    async def _kill(self, clients: Clients, session: aiohttp.ClientSession) -> None:
-        """Each kill waits for the requests that saw the last, so none has an excuse to fail."""
-        await asyncio.sleep(_FIRST_KILL * self._record.seconds)
-        while self._progress < 1:
-            core_of(self._server).kill()
-            clients.kills += 1
-            await asyncio.wait_for(_restarted(session, clients.kills), _PATIENCE_SECONDS)
-            left = (1 - self._progress) * self._record.seconds
-            await asyncio.gather(*self._visits, asyncio.sleep(min(left, _SECONDS_BETWEEN_KILLS)))
+    async def _kill_store(self) -> None:
+        """It stays dead for a while after the server has noticed."""
+        record, tally, period = self._record, self._record.tally, 1 / _OUTAGES
+        await self._sleep_until(period / 2)
+        while self._progress < 1 - period / 4:
+            await asyncio.to_thread(self._store.close)
+            failing = await self._until_stats(lambda stats: stats["remote"]["failing"])
+            record.store_outages += failing
+            right = tally.right["all"]
+            await asyncio.sleep(self._seconds * period / 10)
+            record.right_in_outages += tally.right["all"] - right
+            await asyncio.to_thread(self._store.start)
+            self._clients.store_returns += 1
+            await self._sleep_until(self._progress + period * 0.9)
+
+    async def _kill_processes(self) -> None:
+        """Each round waits for the requests that saw the last, so none has an excuse to fail."""
+        await self._sleep_until(_FIRST_KILL)
+        self._old_folder.stop_old_server()
+        while not self._record.core_kills or self._progress < 1:
+            next_round = self._progress + 1 / _KILLS
+            await self._kill_worker()
+            await self._kill_core()
+            await asyncio.gather(*self._visits, self._sleep_until(next_round))
+
+    async def _kill_core(self) -> None:
+        """While there are old pages, the kill comes as soon as some more have been moved."""
+        record, old = self._record, self._old_folder
+        core, before = processes.core_of(self._server), old.count_unmigrated()
+        with contextlib.suppress(TimeoutError):
+            await _until(lambda: not before or old.count_unmigrated() < before, seconds=10)
+        core.kill()
+        self._clients.core_kills = record.core_kills = record.core_kills + 1
+        record.kills_in_migration += 0 < old.count_unmigrated() < old.num_pages
+        record.lost_old_pages = max(record.lost_old_pages, await asyncio.to_thread(old.count_lost))
+        await self._until_stats(lambda stats: stats["core_restarts"] >= record.core_kills)
+
+    async def _kill_worker(self) -> None:
+        """The younger, so that one's memory is watched to the end.
+
+        It is paused first, so that its connections are known exactly.
+        """
+        await _until(lambda: self._server.log.count("worker is back") == self._record.worker_kills)
+        worker = processes.workers_of(self._server)[-1]
+        await _until(lambda: len(processes.client_ports(worker)) >= _RUNNING)
+        worker.suspend()
+        try:
+            await _until(lambda: worker.status() == psutil.STATUS_STOPPED)
+            self._clients.doomed_ports = processes.client_ports(worker)
+            self.seen.update(worker.children())
+        finally:
+            worker.kill()
+        self._record.worker_kills += 1
+
+    async def _wait_for_the_rest(self) -> None:
+        """A short run goes on for a while, if some trouble has yet to happen."""
+        record, old = self._record, self._old_folder
+        record.migrated_under_load = old.num_pages - old.count_unmigrated()
+        with contextlib.suppress(TimeoutError):
+            await _until(lambda: all(troubles(record).values()), seconds=30)
 
     async def _watch_memory(self) -> None:
-        frontend, core = frontend_of(self._server), core_of(self._server)
-        await asyncio.sleep(_WARM * self._record.seconds)
-        while self._progress < 1:
-            self._record.front_memory.append(own_memory(frontend))
-            if self._progress < _FIRST_KILL - 0.001:
-                self._record.core_memory.append(own_memory(core))
-            await asyncio.sleep(self._record.seconds / 600)
+        """Of each process that is there after the warm-up, for as long as it lives."""
+        await self._sleep_until(_WARM)
+        watched = processes.by_name(self._server)
+        while not self._is_over:
+            self.seen.update(self._server.processes)
+            for name, process in watched.items():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    if (size := processes.own_memory(process)) and processes.is_alive(process):
+                        self._record.memory.setdefault(name, []).append(size)
+            await asyncio.sleep(max(0.2, self._seconds / 600))
+
+    async def _until_stats(self, holds: Callable[[Any], object]) -> bool:
+        """False if the run ended first."""
+        async with asyncio.timeout(_PATIENCE_SECONDS):
+            while not self._is_over:
+                # There may be no core, or the worker that was asked may be killed.
+                with contextlib.suppress(OSError, HTTPException):
+                    if holds(await asyncio.to_thread(self._server.stats)):
+                        return True
+                await asyncio.sleep(0.2)
+        return False
 
 
-async def _restarted(session: aiohttp.ClientSession, times: int) -> None:
-    while True:
-        await asyncio.sleep(0.2)
-        async with session.get("/stats") as reply:
-            if reply.ok and (await reply.json())["core_restarts"] >= times:
-                return
+async def _until(holds: Callable[[], object], seconds: float = _PATIENCE_SECONDS) -> None:
+    async with asyncio.timeout(seconds):
+        while not holds():
+            await asyncio.sleep(0.02)

@@ -11,11 +11,22 @@ CONTEXT = 1024
 
 _END = "<end>"
 _TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+HYBRID = {
+    "model_type": "qwen3_5_text",
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+"""For a model of four layers, of which two are recurrent."""
 
 
 def write_model(
-    folder: Path, layers: int, heads: int, head_size: int, context: int = CONTEXT
+    folder: Path, layers: int, heads: int, head_size: int, context: int = CONTEXT, **changes: object
 ) -> Path:
+    """A Llama, but for the `changes` to its config."""
     tokenizer = _tokenizer()
     config = {
         "model_type": "llama",
@@ -34,7 +45,7 @@ def write_model(
         "chat_template": _TEMPLATE,
     }
     folder.mkdir(parents=True)
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config | changes))
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder
