@@ -29,6 +29,10 @@ class CacheGroup:
         """How much of its footprint a sequence holds now."""
         return 0
 
+    def num_in_use(self, sequence: Sequence) -> int:
+        """The device memory that a running sequence uses for it, in pages, pooled or not."""
+        return self.num_held(sequence)
+
     # Finding a hit
 
     def admit(self, sequence: Sequence, num_pages: int) -> int:

@@ -69,7 +69,7 @@ class PrefixCache:
         held = len({page for sequence in running for page in sequence.pages})
         groups = {"full_attention": GroupStats(held * part_bytes)}
         if self._has_group:
-            own = sum(map(self.group.num_held, running)) * part_bytes
+            own = sum(map(self.group.num_in_use, running)) * part_bytes
             groups[self.group.name] = GroupStats(own, self.metrics.recomputed_for_group)
         return groups
 

@@ -60,6 +60,10 @@ class StateSnapshots(CacheGroup):
         self._interval = max(_MIN_INTERVAL_TOKENS // page_size, 1 << self._size.bit_length() + 1)
         self._of: dict[Sequence, _Snapshots] = {}
 
+    def num_in_use(self, sequence: Sequence) -> int:
+        """Its state is in a slot of the worker's, which is as large as a snapshot."""
+        return self._size
+
     def admit(self, sequence: Sequence, num_pages: int) -> int:
         found = ((end, self._find(sequence, end)) for end in range(num_pages, 0, -1))
         end, pages = next((each for each in found if each[1]), (0, []))

@@ -5,11 +5,13 @@ import asyncio
 import pytest
 
 from engine import Engine, SamplingParams
+from engine.protocol import messages as m
 from engine.protocol.core_request import LogitsParams
+from engine.protocol.stats import GroupStats
 from tests.engine.test_ordering import DelayingDevice
 from tests.replicas.conftest import SETTINGS
 from tests.support.admission import Greedy
-from tests.support.core import open_core
+from tests.support.core import open_core, slow_steps
 from tests.support.families import HYBRIDS, make_model, save
 from tests.support.models import prompt
 
@@ -77,6 +79,19 @@ async def test_a_branch_that_had_no_snapshot_says_so_and_leaves_one(hybrid):
         ]
     assert [answer.cached for answer in answers] == [{}, {}, {"device": 288}]
     assert [answer.miss for answer in answers] == ["never_seen", "no_snapshot", "diverged"]
+
+
+async def test_stats_say_what_each_group_holds_and_what_a_missing_snapshot_cost(hybrid):
+    async with open_core(hybrid) as core:
+        for seed in (1, 2):
+            await core.generate(DOCUMENT[:300] + prompt(60, seed))
+        idle = (await core.settle()).cache_groups
+        with slow_steps():
+            core.submit(prompt(100, seed=3), 1000)
+            await core.generate([1], 1)
+            stats = (await core.ask(m.GetStats)).stats
+    assert idle == {"full_attention": GroupStats(0), "recurrent_state": GroupStats(0, 288)}
+    assert all(group.held_bytes > 0 for group in stats.cache_groups.values())
 
 
 async def test_a_long_document_has_snapshots_at_intervals(tmp_path_factory):
