@@ -48,8 +48,9 @@ async def open_disk(
     capacity_pages = max(0, stats.capacity_bytes - JOURNAL_BYTES) // sum(local)
     if capacity_pages < 2:
         log.warning(_CAP_TOO_SMALL, str(folder), format_size(stats.capacity_bytes))
-    details = f", in {str(folder)!r}, which holds {stats.cached_pages // len(local):,} pages"
-    return OpenedDisk(disk, capacity_pages, details)
+    pages = stats.cached_pages // len(local)
+    state = "cannot be used for now" if stats.failing else f"holds {pages:,} pages"
+    return OpenedDisk(disk, capacity_pages, f", in {str(folder)!r}, which {state}")
 
 
 def _machine_cap(total: int, shards: list[tuple[str, int]], local_bytes: int) -> int:

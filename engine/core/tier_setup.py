@@ -105,7 +105,7 @@ def _gain(capacities: dict[Tier, int], tier: Tier, page_size: int) -> str:
         return ""
     if (pages := capacities[tier] - max(above)) > 0:
         return f"; it adds {pages * page_size:,} tokens to the tiers above"
-    return "; it is no larger than a tier above" + ", so it only serves restarts" * (tier == "disk")
+    return "; a faster tier is as large, so it adds no hits" + " until a restart" * (tier == "disk")
 
 
 def _host_pages(config: EngineConfig, device: Device, local: list[int], page_bytes: int) -> int:

@@ -27,6 +27,7 @@ async def open_frontend(config: EngineConfig, name: str = "") -> AsyncIterator[P
 
     `name` tells its core from others in the log.
     """
+    log.info("Loading %s. The first time, downloading and compiling can take minutes", config.model)
     inbox: Mailbox[ToTokenizer] = Mailbox()
     core_client = make_core_client(config, inbox, name)
     async with contextlib.AsyncExitStack() as stack:

@@ -66,10 +66,27 @@ def locate(
             )
         )
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
         raise EngineError(
-            f"{name!r} is not a folder, and the hub did not give it: {cause}"
+            f"{name!r} is not a folder, and cannot be downloaded: {download_failure(error)}"
         ) from None
+
+
+def download_failure(error: Exception) -> str:
+    """The cause in one line. The hub's own first line is only a status, such as 401."""
+    from huggingface_hub import errors
+
+    log_in = "run `hf auth login` or set HF_TOKEN"
+    for cause in (error, error.__cause__):
+        match cause:
+            case errors.GatedRepoError():
+                return f"it is gated. Ask for access on its page on the hub, then {log_in}"
+            case errors.RepositoryNotFoundError():
+                return f"the hub has no model of that name. If it is private, {log_in}"
+            case errors.RevisionNotFoundError():
+                return "it has no such --revision"
+            case errors.OfflineModeIsEnabled():
+                return "HF_HUB_OFFLINE is set, and it has not been downloaded before"
+    return str(error).strip().partition("\n")[0].removeprefix("Got: ")
 
 
 def read_json(path: Path, required: bool = True) -> dict[str, Any]:

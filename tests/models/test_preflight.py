@@ -10,11 +10,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import pytest
+from huggingface_hub import HfApi
 from transformers import AutoConfig
 
 from engine import EngineError
 from engine.config import make_config
 from engine.models.config import read_config
+from engine.models.files import locate
 from engine.worker.preflight import check_model
 from tests.support.families import COMMON, make_model, save
 
@@ -62,6 +64,11 @@ def hub(tmp_path):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
+            if server.refusal:
+                self.send_response(server.refusal[0])
+                self.send_header("X-Error-Code", server.refusal[1])
+                self.end_headers()
+                return
             path = urlsplit(self.path).path
             files = {each.name: each.read_bytes() for each in server.folder.iterdir()}
             if "/resolve/" in path:
@@ -86,7 +93,7 @@ def hub(tmp_path):
         do_HEAD = do_GET
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.folder, server.asked = tmp_path / "repository", set()
+        server.folder, server.asked, server.refusal = tmp_path / "repository", set(), None
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -94,6 +101,24 @@ def hub(tmp_path):
 
 def digest(data):
     return hashlib.sha1(data).hexdigest()
+
+
+@pytest.mark.parametrize(
+    ("refusal", "cause"),
+    [
+        ((401, "RepoNotFound"), "no model of that name"),
+        ((401, "GatedRepo"), "it is gated.*HF_TOKEN"),
+        ((404, "RevisionNotFound"), "no such --revision"),
+    ],
+)
+def test_a_refusal_by_the_hub_is_put_in_words(hub, tmp_path, monkeypatch, refusal, cause):
+    hub.refusal, api = refusal, HfApi(f"http://127.0.0.1:{hub.server_port}", token=False)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("engine.models.gguf.hub.list_repo_files", api.list_repo_files)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", api.snapshot_download)
+    for name in ("a/b", "a/b:Q8_0"):
+        with pytest.raises(EngineError, match=f"'{name}' .*cannot be downloaded: .*{cause}"):
+            locate(name, weights=False, download_dir=str(tmp_path))
 
 
 def start_from(hub, home):

@@ -26,7 +26,7 @@ def run(*arguments, **options):
 def failure(*arguments):
     result = run(*arguments)
     assert result.returncode != 0
-    (line,) = result.stderr.splitlines()
+    (line,) = (line for line in result.stderr.splitlines() if " INFO Loading " not in line)
     return line
 
 

@@ -51,6 +51,12 @@ async def test_an_engine_sizes_the_folder_and_says_what_each_tier_adds(tiny, tmp
     assert re.findall(r"(\w+) tier: .*it adds [\d,]+ tokens", summary) == ["host", "disk"]
 
 
+async def test_an_engine_says_when_its_folder_cannot_be_made(tiny, tmp_path):
+    (tmp_path / "file").touch()
+    async with open_core(tiny, disk_cache_dir=tmp_path / "file/cache", disk_cache="1GiB") as core:
+        assert "which cannot be used" in "\n".join(core.ready.result().summary)
+
+
 def test_a_cap_that_nobody_chose_only_grows(tmp_path):
     caps = [DiskStore(tmp_path, default * CAP).capacity / CAP for default in (2, 1, 3, 0)]
     assert caps == [2, 2, 3, 3]

@@ -10,6 +10,7 @@ from typing import Any
 from huggingface_hub import list_repo_files, snapshot_download
 
 from engine.errors import EngineError
+from engine.models.files import download_failure
 from engine.models.gguf.header import SPLIT
 from engine.models.progress import Progress
 
@@ -24,8 +25,7 @@ def download_gguf(name: str, revision: str | None, download_dir: str | None) -> 
         patterns = list(map(glob.escape, parts))
         folder = snapshot_download(repo, allow_patterns=patterns, tqdm_class=Progress, **where)
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise EngineError(f"the hub did not give {name!r}: {cause}") from None
+        raise EngineError(f"{name!r} cannot be downloaded: {download_failure(error)}") from None
     return Path(folder, parts[0])
 
 
