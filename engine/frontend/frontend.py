@@ -82,9 +82,11 @@ class Frontend(ABC):
                 for delta in join_choices([item for item in batch if isinstance(item, Delta)]):
                     unfinished -= delta.finish_reason is not None
                     yield delta
-                for item in batch:
-                    if isinstance(item, EngineError):
-                        raise item
+                # No variable may hold the error: in a cycle with its traceback, it would keep the
+                # whole request in memory until the next garbage collection.
+                batch[:] = [item for item in batch if isinstance(item, EngineError)][:1]
+                if batch:
+                    raise cast(EngineError, batch.pop())
 
     async def generate(self, *requests: ProcessedRequest) -> list[Delta]:
         """Wait for every choice to finish, and return each as one delta."""

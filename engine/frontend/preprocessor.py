@@ -80,6 +80,8 @@ class Preprocessor:
         self, assets: TextAssets, core: Ready, config: EngineConfig, adapters: Adapters
     ) -> None:
         tokenizer, template, defaults, self.multimodal, self.reranker = assets
+        if template:
+            template.token_cache.fit(core.device_cache_tokens)
         self.inputs = InputProcessor(tokenizer, template, defaults, core, config.page_size)
         self._seeds = None if config.seed is None else random.Random(config.seed)
         self._model = core.model

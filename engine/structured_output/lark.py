@@ -134,7 +134,10 @@ def on_deep_stack(work: Callable[[], T]) -> T:
                 result = thread.submit(work)
             finally:
                 threading.stack_size(usual)
-        return result.result()
+        try:
+            return result.result()
+        finally:
+            del result  # or an error would be in a cycle with this frame, and keep its request
 
 
 def check_time() -> None:

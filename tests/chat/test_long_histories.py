@@ -55,6 +55,8 @@ def test_only_new_text_is_tokenized_within_a_salt_and_only_if_it_may_be_stored(m
     assert work("<turn>a") == "<turn>a"
     cache.clear()
     assert work("<turn>a") == "<turn>a"
+    cache.fit(device_cache_tokens=4)  # room for one segment
+    assert [work(f"<turn>{letter}") for letter in "aaba"] == ["<turn>a", "", "<turn>b", "<turn>a"]
 
 
 def long_chat():

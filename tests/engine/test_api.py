@@ -1,17 +1,44 @@
 """The `Engine` class."""
 
 import asyncio
+import gc
 import subprocess
 import sys
+import weakref
 
 import psutil
 import pytest
 
-from engine import Engine, InvalidRequest, Overloaded, SamplingParams, Unavailable
+from engine import (
+    Engine,
+    InvalidRequest,
+    Overloaded,
+    SamplingParams,
+    StructuredOutputs,
+    Unavailable,
+)
 from tests.support.models import prompt
 from tests.support.server import is_idle
 
 LONG = SamplingParams(max_tokens=900, ignore_eos=True)
+
+
+async def refusals_of(engine, all_params):
+    """For each kind of error, whether each was freed with its request, with no collector."""
+    errors = {}
+
+    async def ask(params):
+        try:
+            await engine.generate("a", params)
+        except (InvalidRequest, Overloaded) as error:
+            errors.setdefault(type(error), []).append(weakref.ref(error))
+
+    gc.disable()
+    try:
+        await asyncio.gather(*map(ask, all_params))
+        return {kind: ["kept" if ref() else "freed" for ref in errors[kind]] for kind in errors}
+    finally:
+        gc.enable()
 
 
 async def test_an_engine_from_start_to_stop(tiny):
@@ -28,10 +55,9 @@ async def test_an_engine_from_start_to_stop(tiny):
             await engine.generate("")
         with pytest.raises(InvalidRequest, match="room for 2 choices"):
             await engine.generate_all("a", SamplingParams(n=3))
-        results = await asyncio.gather(
-            *(engine.generate("a", LONG) for _ in range(3)), return_exceptions=True
-        )
-        assert sum(isinstance(result, Overloaded) for result in results) == 1
+        bad_grammar = SamplingParams(structured_outputs=StructuredOutputs(regex="("))
+        refusals = await refusals_of(engine, [bad_grammar, LONG, LONG, LONG])
+        assert refusals == {InvalidRequest: ["freed"], Overloaded: ["freed"]}
 
         before = (await engine.stats())["generated_tokens"]
         async for _ in engine.stream("a", LONG):

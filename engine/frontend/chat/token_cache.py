@@ -16,6 +16,8 @@ from engine.structured_output.cache import SizedCache
 CACHE_BYTES = 64 << 20
 
 _BYTES_PER_ENTRY = 320
+# Room for far more than the device holds, since the lower tiers do hold more.
+_BYTES_PER_DEVICE_TOKEN = 128
 
 
 class CacheScope(NamedTuple):
@@ -36,6 +38,11 @@ class TokenCache:
 
     def clear(self) -> None:
         self._segments: SizedCache[array[int]] = SizedCache(self._capacity)
+
+    def fit(self, device_cache_tokens: int) -> None:
+        """Shrink to suit a small server. To tokenize a prompt costs little beside its prefill."""
+        self._capacity = min(self._capacity, _BYTES_PER_DEVICE_TOKEN * device_cache_tokens)
+        self.clear()
 
     def encode(self, text: str, scope: CacheScope) -> list[int]:
         """The same tokens as `ControlTokens.encode` gives."""

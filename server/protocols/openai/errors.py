@@ -48,6 +48,7 @@ async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamRe
             response.headers["Retry-After"] = "1"
         return response
     except web.HTTPError as error:
+        error.__traceback__ = None  # the request holds a 404, which would hold the request in turn
         response = json_response(_body(error.status, error.text or error.reason), error.status)
         for name in {"Allow", "WWW-Authenticate"} & error.headers.keys():
             response.headers[name] = error.headers[name]
