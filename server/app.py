@@ -18,6 +18,7 @@ from server.http.notices import send_notices
 from server.http.origins import guard_origins
 from server.http.request_ids import add_request_id
 from server.http.responses import json_response
+from server.http.unknown_routes import explain_unknown_routes
 from server.metrics.routes import MetricsRoutes
 from server.openapi import openapi
 from server.protocols.anthropic.errors import anthropic_errors
@@ -101,7 +102,8 @@ def _model_app(
         cards = [card for routes in listed for card in routes.cards()]
         return json_response({"object": "list", "data": cards})
 
-    app = web.Application(middlewares=[errors_as_json, anthropic_errors], client_max_size=MAX_BODY)
+    middlewares = [errors_as_json, anthropic_errors, explain_unknown_routes]
+    app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY)
     send_notices(app)
     app[STORE] = open_store(frontend.config, config.response_store_bytes)
     set_served_names(frontend, config.served_model_name or [model])

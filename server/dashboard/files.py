@@ -35,6 +35,8 @@ def serve_dashboard() -> Middleware:
         if request.method in ("GET", "HEAD"):
             if request.path == "/ui/":  # links are relative, so that a proxy may add a prefix
                 raise web.HTTPFound("../ui")
+            if request.path == "/" and "text/html" in request.headers.get("Accept", ""):
+                raise web.HTTPFound("ui")  # a browser; to others, this is TGI's health check
             if request.path in files:
                 body, media = files[request.path]
                 return web.Response(

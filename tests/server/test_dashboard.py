@@ -41,10 +41,11 @@ async def test_the_page_and_all_that_it_links_come_from_the_server_without_a_key
     assert types == {"text/html", "text/css", "text/javascript", "image/svg+xml"}
     assert "/ui/format.js" in paths
     assert (await http.get("/ui/")).url.path == "/ui"
+    assert (await http.get("/", headers={"Accept": "text/html,*/*"})).url.path == "/ui"
 
 
 async def test_nothing_else_is_let_past_the_key(http):
-    for path in ("/stats", "/metrics", "/uix", "/ui/files.py", "/ui/..%2Ffiles.py"):
+    for path in ("/", "/stats", "/metrics", "/uix", "/ui/files.py", "/ui/..%2Ffiles.py"):
         assert (await http.get(path)).status == 401, path
     assert (await http.post("/ui")).status == 401
 

@@ -150,6 +150,21 @@ def test_each_key_opens_only_its_routes(server):
     assert call(server, "/nowhere")[0] == 404
 
 
+@pytest.mark.parametrize(
+    ("path", "status", "hint"),
+    [
+        ("/chat/completions", 404, "did you mean /v1/chat/completions?"),
+        ("/v1/v1/messages", 404, "did you mean /v1/messages?"),
+        ("/v1/health/", 404, "did you mean /health?"),
+        ("/nowhere", 404, "/openapi.json"),
+        ("/v1/completions", 405, "takes POST, not GET"),
+    ],
+)
+def test_a_wrong_path_or_method_gets_a_hint(server, path, status, hint):
+    found, body = call(server, path)
+    assert found == status and hint in str(body)
+
+
 def test_warming_and_clearing(server):
     tokens = prompt(50, seed=78)
     assert call(server, "/admin/cache/warm", {"prompt": tokens}, "admin")[0] == 200

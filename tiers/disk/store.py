@@ -156,7 +156,7 @@ class DiskStore:
             self._reread_cap()
             if not (segments := old.segments(_MIGRATION_STEP)):
                 old.remove_rest()
-                log.info("The disk cache in %r is all in version 2", str(folder.path.parent))
+                log.info("The disk cache in %r is now in format 2", str(folder.path.parent))
                 return False
             room = min(self._size_limit() - folder.volume(), MAX_BYTES)
             moved = self._copy(segments, room)
