@@ -38,8 +38,10 @@ class LLM:
         self._engine = Engine(model, **settings)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="kvtier", daemon=True).start()
-        # This also runs at exit, so that pending pages reach the disk.
-        self.close = weakref.finalize(self, _stop, self._engine, self._loop)
+        self.close = weakref.finalize(self, _stop, self._engine, self._loop, os.getpid())
+        # So that pending pages reach the disk. Stopping needs thread pools, which refuse work by
+        # the time that `atexit` runs. This is the hook that closes them, and it runs ours first.
+        threading._register_atexit(self.close)  # type: ignore[attr-defined]
         try:
             _run(self._engine.__aenter__(), self._loop)
         except BaseException:
@@ -195,7 +197,9 @@ def _run(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T:
         future.cancel()
 
 
-def _stop(engine: Engine, loop: asyncio.AbstractEventLoop) -> None:
+def _stop(engine: Engine, loop: asyncio.AbstractEventLoop, pid: int) -> None:
+    if os.getpid() != pid:  # a fork, such as a DataLoader's worker, has no thread for the loop
+        return
     stopping = asyncio.run_coroutine_threadsafe(engine.__aexit__(), loop)
     stopping.add_done_callback(lambda _: loop.call_soon_threadsafe(loop.stop))
     if threading.current_thread().name != "kvtier":  # where the collector may call this

@@ -1,8 +1,12 @@
 """The synchronous class, from inside a running event loop, as in a notebook."""
 
+import subprocess
+import sys
+
 import pytest
 
 from engine import LLM, Chat, EngineError, InvalidRequest, SamplingParams, Unavailable
+from tiers.disk import maintenance
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -57,3 +61,23 @@ def test_a_wrong_argument_is_named(llm, method, arguments, cause):
 def test_a_model_that_cannot_load_raises_from_the_constructor():
     with pytest.raises(EngineError, match="no model folder"):
         LLM("/no/such/model")
+
+
+SCRIPT = """
+import multiprocessing, sys
+from engine import LLM, SamplingParams
+
+llm = LLM(sys.argv[1], device="cpu", disk_cache_dir=sys.argv[2], device_cache_tokens=256)
+fork = multiprocessing.get_context("fork").Process()
+fork.start()
+fork.join()
+llm.generate(list(range(1, 66)), SamplingParams(max_tokens=1))
+"""
+
+
+@pytest.mark.full
+def test_a_script_that_forks_and_never_closes_exits_with_its_pages_on_disk(tiny, tmp_path):
+    command = [sys.executable, "-c", SCRIPT, tiny, tmp_path]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
+    assert maintenance.stats(tmp_path)["pages"] == 4
