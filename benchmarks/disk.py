@@ -50,7 +50,7 @@ def fill_index(cache_dir: Path, pages: int) -> None:
             for start in some:
                 segment = Segment(_SMALL_PAGE, Owner())
                 segment.extend([Record(key(start + n), start, None) for n in range(_PROMPT_PAGES)])
-                with folder.file_of(segment.number).open("wb") as file:
+                with Path(folder.file_of(segment.number)).open("wb") as file:
                     file.truncate(segment.size)
                 folder.index.put(segment)
     folder.index.close()

@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 import shutil
+import sqlite3
 import stat
 import threading
 import time
@@ -200,6 +201,25 @@ async def test_a_stuck_disk_takes_half_of_the_host_at_most_and_skips_the_rest(
         32,
         8,
     )
+
+
+async def test_the_connections_to_a_deleted_index_are_closed(tmp_path, monkeypatch):
+    made, connect = [], sqlite3.connect
+    monkeypatch.setattr(
+        sqlite3,
+        "connect",
+        lambda *args, **kwargs: made.append(connect(*args, **kwargs)) or made[-1],
+    )
+    disk = DiskBackend(DiskSettings(tmp_path, CAP), HostTier(4, PAGE))
+    await disk.open()
+    old = list(made)
+    disk.store.folder.index_file.unlink()
+    disk.put([PageRef(key(0), 0, 1, 1)])
+    await disk.flush()
+    assert old and not disk.store.folder.was_replaced()
+    for connection in old:
+        with pytest.raises(sqlite3.ProgrammingError, match="closed"):
+            assert connection.total_changes
 
 
 async def test_a_write_that_hangs_is_reported_once(tmp_path, monkeypatch, caplog):

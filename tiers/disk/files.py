@@ -5,7 +5,6 @@ import mmap
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from engine_kernels.system import read_without_caching
 from tiers.disk.segment import MAX_PAGES, Record, record_size
@@ -32,7 +31,7 @@ def record_parts(records: Sequence[Record]) -> Iterator[memoryview | bytes]:
         yield (trailer(name, data) + seal).ljust(record_size(len(data)) - len(data), b"\0")
 
 
-def write_records(path: Path, first: int, records: Sequence[Record]) -> None:
+def write_records(path: str, first: int, records: Sequence[Record]) -> None:
     """Write from the `first` record's place on. After an error, the file is as it was."""
     parts, start = list(record_parts(records)), first * record_size(len(records[0].data))
     try:
@@ -44,18 +43,18 @@ def write_records(path: Path, first: int, records: Sequence[Record]) -> None:
         raise
 
 
-def trim(path: Path, size: int) -> None:
+def trim(path: str, size: int) -> None:
     """Cut a file to at most `size` bytes. An empty one is removed."""
     with contextlib.suppress(FileNotFoundError):
         if not size:
-            path.unlink()
-        elif path.lstat().st_size > size:
+            os.unlink(path)  # noqa: PTH108
+        elif os.lstat(path).st_size > size:
             with _opened(path, _WRITING) as descriptor:
                 os.ftruncate(descriptor, size)
 
 
 def read_records(
-    path: Path, first: int, names: Sequence[bytes], pages: Sequence[memoryview]
+    path: str, first: int, names: Sequence[bytes], pages: Sequence[memoryview]
 ) -> list[bytes | None]:
     """Fill `pages` with one read. Gives the seal of each, or None if it is missing or damaged."""
     size = record_size(page_bytes := len(pages[0]))
@@ -78,7 +77,7 @@ def read_records(
 
 
 @contextlib.contextmanager
-def _opened(path: Path, flags: int) -> Iterator[int]:
+def _opened(path: str, flags: int) -> Iterator[int]:
     descriptor = os.open(path, flags | os.O_NOFOLLOW, 0o600)
     try:
         yield descriptor

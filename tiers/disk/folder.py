@@ -75,8 +75,14 @@ class CacheFolder:
         """Whether the index that this has open is no longer the folder's."""
         return not self.index_file.exists() or self.index_file.stat().st_ino != self._index_inode
 
-    def file_of(self, number: int) -> Path:
-        return self._segments / f"{number:016x}.kvseg"
+    def close(self) -> None:
+        """Close this thread's connections. The next use connects again."""
+        self.index.close()
+        self.history.close()
+
+    def file_of(self, number: int) -> str:
+        """Not a `Path`, which would intern each name and so grow Python's table of strings."""
+        return f"{self._segments}/{number:016x}.kvseg"
 
     @contextlib.contextmanager
     def transact(self) -> Iterator[None]:
@@ -179,7 +185,7 @@ class CacheFolder:
     def _has_orphans(self, number: int) -> bool:
         try:
             listed = self._listed_size(number)
-            return not listed or self.file_of(number).lstat().st_size > listed
+            return not listed or os.lstat(self.file_of(number)).st_size > listed
         except FileNotFoundError:
             return False
 

@@ -38,6 +38,10 @@ class DiskHistory:
         with self._database:
             yield
 
+    def close(self) -> None:
+        if database := vars(self._local).pop("database", None):
+            database.close()
+
     def volume(self) -> int:
         query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
         return self._database.execute(query).fetchall()[0][0]

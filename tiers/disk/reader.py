@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import takewhile
-from pathlib import Path
 from typing import NamedTuple
 
 from tiers.cipher import PageCipher
@@ -15,7 +14,7 @@ from tiers.pages import Fingerprint, MissDiagnosis, MissReason
 class _Extent(NamedTuple):
     """Consecutive records of one file."""
 
-    path: Path
+    path: str
     first: int
     length: int
 

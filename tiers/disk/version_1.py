@@ -3,12 +3,14 @@ until they have been migrated or evicted.
 """
 
 import contextlib
+import os
 import sqlite3
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from tiers.disk.cap import is_open_elsewhere
+from tiers.disk.files import trim
 from tiers.disk.index import LOCK_SECONDS, is_index_damage
 from tiers.disk.segment import Owner, Record, Segment
 from tiers.page_format import TRAILER_SIZE, is_trailer_of
@@ -41,11 +43,11 @@ class Version1Folder:
         self._database: sqlite3.Connection | None = None
         self._is_ours = False
 
-    def path(self, key: bytes) -> Path:
-        return self._pages / key.hex()
+    def path(self, key: bytes) -> str:
+        return f"{self._pages}/{key.hex()}"
 
     def has(self, key: bytes) -> bool:
-        return self.exists and self.path(key).exists()
+        return self.exists and os.access(self.path(key), os.F_OK)
 
     def is_open_elsewhere(self) -> bool:
         """Call this while it is not `opened`."""
@@ -96,7 +98,7 @@ class Version1Folder:
 
     def remove(self, keys: Iterable[bytes]) -> None:
         for key in keys if self.exists else ():
-            self.path(key).unlink(missing_ok=True)
+            trim(self.path(key), 0)
             self._sql("DELETE FROM Cache WHERE key = ?", key)
         self._count()
 
@@ -130,7 +132,7 @@ class Version1Folder:
 
     def _page_bytes(self, key: bytes) -> int:
         try:
-            return min(max(self.path(key).stat().st_size - TRAILER_SIZE, 0), 1 << 30)
+            return min(max(Path(self.path(key)).stat().st_size - TRAILER_SIZE, 0), 1 << 30)
         except FileNotFoundError:
             return 0
 

@@ -194,6 +194,8 @@ class DiskWriter:
             store = DiskStore(folder, 0 if is_chosen else capacity, cipher, model)
             if is_chosen and not (self.store and read_cap(store.folder.path)):
                 store.resize(capacity)
+        if self.store:
+            self.store.folder.close()
         self.store, self._orphan_sweep = store, store.folder.remove_orphans()
         self._may_migrate = store.folder.version_1.exists
         return store
