@@ -58,7 +58,7 @@ class OldFolder:
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[DiskStore]:
-        with maintenance.opened(self._cache) as store, contextlib.closing(store.folder.index):
+        with maintenance.opened(self._cache) as store, contextlib.closing(store.folder):
             yield store
 
 

@@ -124,13 +124,12 @@ class _Soak:
             async with asyncio.TaskGroup() as tasks:
                 for job in self._offer, self._damage, self._kill_store, self._watch_memory:
                     tasks.create_task(job())
+                await self._pause_workers()
                 await self._kill_processes()
                 await self._wait_for_the_rest()
                 self._is_over, record.seconds = True, time.monotonic() - self._started
             await asyncio.gather(*self._visits)
-        # The migration gives way to a busy server's own writes.
-        with contextlib.suppress(TimeoutError):
-            await _until(lambda: not self._old_folder.count_unmigrated())
+            await self._let_migration_end()
 
     @property
     def _progress(self) -> float:
@@ -242,6 +241,24 @@ class _Soak:
         record.migrated_under_load = old.num_pages - old.count_unmigrated()
         with contextlib.suppress(TimeoutError):
             await _until(lambda: all(troubles(record).values()), seconds=30)
+
+    async def _let_migration_end(self) -> None:
+        """It gives way to a busy server's writes, and in a full folder it waits for the next."""
+        left, deadline = self._old_folder.count_unmigrated, time.monotonic() + _PATIENCE_SECONDS
+        while (before := left()) and time.monotonic() < deadline:
+            await asyncio.sleep(0.5)
+            if left() == before:
+                await self._clients.record(self._clients.read())
+
+    async def _pause_workers(self) -> None:
+        """In the warm-up each takes all of the load for a while, as it must when the other dies."""
+        for worker in processes.workers_of(self._server):
+            await asyncio.sleep(self._seconds * _WARM / 6)
+            worker.suspend()
+            try:
+                await asyncio.sleep(min(self._seconds * _WARM / 6, _PATIENCE_SECONDS / 6))
+            finally:
+                worker.resume()
 
     async def _watch_memory(self) -> None:
         """Of each process that is there after the warm-up, for as long as it lives."""
