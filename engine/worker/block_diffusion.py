@@ -95,12 +95,13 @@ class BlockRunner(ModelRunner):
 
     def _draw(self, rows: list[tuple[int, Chunk, int]], states: Tensor) -> PromptLogprobs:
         """Each of `rows` is a row of `states`, with its chunk and its position."""
+        assert self.bundle.diffusion
         ints, floats = [], []
         for row, chunk, position in rows:
             request = chunk.core_request
             params = request.logits_params or LogitsParams()
             # A draw that a pass did not keep must not come again in the next.
-            counter = position * self.limits.page_size + chunk.denoising_step
+            counter = position * self.bundle.diffusion.block_length + chunk.denoising_step
             low, high = seed_words(request.seed).tolist()
             uniform = random_bits(low, high, counter) / 2**24
             ints.append((row, 1, request.top_k, 1 + (params.top_logprobs or 0)))

@@ -116,6 +116,14 @@ async def test_batches_chunks_and_preemption_change_no_bit(sdar):
             assert (await core.settle()).preemptions > 0
 
 
+async def test_a_seeded_reply_does_not_depend_on_the_page_size(sdar):
+    replies = []
+    for size in (16, 32):
+        async with open_core(sdar[1], page_size=size) as core:
+            replies.append((await core.generate(prompt(9), 8, seed=1, temperature=1)).tokens)
+    assert replies[0] == replies[1]
+
+
 async def test_a_reply_and_its_prompt_hit_after_a_restart_at_one_block_length(sdar, tmp_path):
     async def ask(tokens, **settings):
         async with open_core(sdar[1], disk_cache_dir=tmp_path, **settings) as core:
