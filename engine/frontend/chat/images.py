@@ -10,7 +10,10 @@ from engine.frontend.chat.json_values import expect, invalid, present
 AUDIO_KINDS = "input_audio", "audio_url"
 KINDS = "image_url", "input_image", *AUDIO_KINDS
 NO_IMAGES = "this model takes no images"
-NO_AUDIO = "audio needs a user's message, and a model that is served with its audio tower"
+NO_AUDIO = (
+    "audio needs a user's message, and a model that is served with its audio tower, from "
+    "safetensors and not GGUF"
+)
 MAX_IMAGES = 32
 MAX_BYTES = 20 << 20
 

@@ -12,6 +12,7 @@ from engine.frontend.chat.images import NO_IMAGES, find_links, with_urls
 from engine.frontend.prompts import Prompt
 from engine.frontend.tokenizer import Tokenizer
 from engine.models.config import ModelConfig, read_config
+from engine.models.files import is_gguf
 from engine.models.vision_families import family_of
 from engine.protocol.chat import Chat
 
@@ -26,6 +27,11 @@ class MultimodalProcessor:
         """The reader of images or of clips, or the error that a request with images gets."""
         self._fetcher: Fetcher | None = None
         config = read_config(folder, settings.hf_overrides)
+        if is_gguf(folder):
+            self.reader = (
+                "a GGUF file takes no images, since its mmproj file is not read: serve the "
+                "original checkpoint"
+            )
         if not (family := family_of(config)):
             return
         if family.hears:
@@ -34,6 +40,8 @@ class MultimodalProcessor:
             self.reader = "this model is served without its vision tower, and takes no images"
         elif settings.language_model_only:
             self.reader = "this server takes no images, since language_model_only is set"
+        elif settings.model_impl == "transformers":
+            self.reader = "this server takes no images, since model_impl is transformers"
         elif tokenizer.folder:
             from engine.frontend.images import fetching, reader
 
