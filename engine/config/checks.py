@@ -71,6 +71,8 @@ def _check_attention_backend(config: EngineConfig) -> None:
 def _check_speculation(config: EngineConfig) -> None:
     if config.speculate_quantization and config.speculate in ("auto", "off", "ngram", "mtp"):
         raise EngineError("bad setting: speculate_quantization needs speculate to name a model")
+    if config.enable_microbatch and config.speculate not in ("auto", "off"):
+        raise EngineError("bad setting: enable_microbatch needs speculate off")
 
 
 def _check_parallel(config: EngineConfig) -> None:
@@ -102,7 +104,6 @@ def _check_dp_attention(config: EngineConfig) -> None:
         (config.pp > 1, "a pp of 1"),
         (config.cp > 1, "a cp of 1"),
         (config.enable_sequence_parallel, "enable_sequence_parallel off"),
-        (config.speculate not in ("auto", "off"), "speculate off"),
         (config.prefill_replicas, "prefill_replicas 0"),
     ):
         if unmet and config.enable_dp_attention:

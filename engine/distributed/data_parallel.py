@@ -26,6 +26,8 @@ from engine_kernels.ops import Ops
 class DataParallelShard(RankShard):
     """All but the experts is whole, so its pages are those of a single device."""
 
+    has_own_requests = True
+
     def __init__(self, config: EngineConfig, ops: Ops, rendezvous: Rendezvous) -> None:
         super().__init__(config, ops, rendezvous)
         self.in_halves = config.enable_microbatch

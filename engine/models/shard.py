@@ -166,6 +166,8 @@ class Shard:
     rank, world_size, tp_rank, tp_size = 0, 1, 0, 1
     is_first_stage = is_last_stage = True
     context, all_rows = Context(), TokenRows()
+    has_own_requests = False
+    """Other ranks run other requests, as under data-parallel attention."""
 
     def check(self, arch: Architecture) -> None:
         """Refuse a native model that cannot be split in this way."""

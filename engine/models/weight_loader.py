@@ -132,6 +132,12 @@ class WeightLoader:
         other.ops = ops
         return other
 
+    def sharded(self, shard: Shard) -> "WeightLoader":
+        """Likewise, for a part of the model that is split in another way."""
+        other = copy.copy(self)
+        other.shard = shard
+        return other
+
     def load(self, make: Callable[[WeightSource], Loaded]) -> Loaded:
         """`make` must read only from the source that it is given, and keep none of it."""
         with self.checkpoint.record_names() as names:

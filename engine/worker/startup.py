@@ -53,7 +53,7 @@ class LoadedWorker(NamedTuple):
     speculator: SpeculatorBase | None = None
     tower: CachedTower | None = None
     drafter: NetworkProposer | None = None
-    """The proposer, if it has pages of its own."""
+    """The proposer, if it has pages of its own for the tiers."""
 
 
 def load(
@@ -98,6 +98,7 @@ def load(
     if proposer:
         proposer.attach(runner, lambda: weights.root)
 
+    drafter = proposer if isinstance(proposer, NetworkProposer) else None
     return LoadedWorker(
         device=device,
         runner=runner,
@@ -113,7 +114,7 @@ def load(
         },
         speculator=make_speculator(proposer, runner) if proposer else None,
         tower=bundle.tower,
-        drafter=proposer if isinstance(proposer, NetworkProposer) else None,
+        drafter=drafter if drafter and drafter.caches_pages else None,
     )
 
 

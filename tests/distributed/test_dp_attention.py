@@ -169,7 +169,7 @@ def test_prefills_are_balanced_and_a_prefix_stays_on_its_rank_until_that_is_busy
         (DP | {"pp": 2}, "needs a pp of 1"),
         (DP | {"cp": 2}, "needs a cp of 1"),
         (DP | {"enable_sequence_parallel": True}, "needs enable_sequence_parallel off"),
-        (DP | {"speculate": "ngram"}, "needs speculate off"),
+        (HALVES | {"speculate": "ngram"}, "enable_microbatch needs speculate off"),
         (DP | {"dp": 2, "prefill_replicas": 1}, "needs prefill_replicas 0"),
         ({"tp": 2, "enable_microbatch": True}, "enable_microbatch needs enable_dp_attention"),
         (DP | {"overlap_min_tokens": 4}, "overlap_min_tokens needs"),

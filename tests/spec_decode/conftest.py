@@ -6,8 +6,8 @@ from safetensors.torch import load_file, save_file
 
 from engine.worker.spec_decode import draft_model as small_model
 from engine.worker.spec_decode import network_proposer
+from engine.worker.spec_decode.assistant_proposer import AssistantProposer
 from engine.worker.spec_decode.draft_length import DraftLengthPolicy
-from engine.worker.spec_decode.gemma4_assistant import AssistantProposer
 from engine.worker.spec_decode.head_proposer import HeadProposer
 from engine.worker.spec_decode.network_proposer import NetworkProposer
 from tests.support.families import make_model, save

@@ -1,14 +1,19 @@
 """A draft model: that it drafts what it should, and lives with the rest of the engine."""
 
+import asyncio
 import json
 import shutil
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from engine import EngineError
 from engine.protocol import messages as m
 from engine.worker.spec_decode import draft_model as small_model
+from engine.worker.spec_decode.recurrent_draft_model import RecurrentDraftProposer
 from tests.support.core import open_core
+from tests.support.families import HYBRIDS, edit_config, edit_tensors, make_model, save
 from tests.support.models import prompt, save_tiny_model
 
 pytestmark = pytest.mark.usefixtures("eager")
@@ -22,6 +27,29 @@ async def test_a_model_that_drafts_for_itself_is_always_right(tiny, sampling):
         stats = await core.settle()
     assert stats.accepted_tokens == stats.drafted_tokens > 120
     assert stats.steps < 60
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(f, marks=[pytest.mark.full] * (f != "qwen3_5_text")) for f in HYBRIDS]
+)
+async def test_one_with_recurrent_layers_recovers_from_wrong_drafts(tmp_path, family, monkeypatch):
+    """It drafts for itself, and the third token of each draft is then spoiled."""
+    folder, draft, made = save(make_model(family), tmp_path), RecurrentDraftProposer.draft, []
+
+    async def spoiling(self, counts):
+        drafts = await draft(self, counts)
+        made.extend((seq.tokens.copy(), each) for seq, each in drafts.items())
+        return {seq: [t ^ (i == 2) for i, t in enumerate(each)] for seq, each in drafts.items()}
+
+    monkeypatch.setattr(RecurrentDraftProposer, "draft", spoiling)
+    prompts = prompt(5), prompt(100, 1)
+    async with open_core(folder, speculate=folder, max_num_seqs=2) as core:
+        answers = await asyncio.gather(*(core.generate(each, 30) for each in prompts))
+        stats = await core.settle()
+    assert 20 < stats.accepted_tokens < stats.drafted_tokens
+    texts = {each[0]: each + answer.tokens for each, answer in zip(prompts, answers, strict=True)}
+    for tokens, drafts in made:
+        assert texts[tokens[0]][len(tokens) :][: len(drafts)] == drafts
 
 
 async def test_it_catches_up_in_pieces_and_keeps_pages_of_its_own(tiny, read):
@@ -67,6 +95,23 @@ async def test_it_sleeps_and_wakes_and_outlives_an_update(tiny, near):
         assert await core.generate(prompt(40), 40) == updated
 
 
+@pytest.mark.parametrize("drafter_is_padded", [False, pytest.param(True, marks=pytest.mark.full)])
+async def test_vocabularies_may_differ_in_their_padding(tiny, tmp_path, drafter_is_padded):
+    padded = edit_config(shutil.copytree(tiny, tmp_path / "padded"), vocab_size=300)
+    tensors = load_file(padded / "model.safetensors")
+    tables = {name: torch.cat([t, -t[:41]]) for name, t in tensors.items() if len(t) == 259}
+    edit_tensors(padded, tables)
+    model, drafter = (tiny, padded) if drafter_is_padded else (padded, tiny)
+    answers = []
+    for speculate in ("off", drafter):
+        async with open_core(model, speculate=speculate) as core:
+            answers.append(await core.generate(prompt(20), 60, temperature=0))
+            stats = await core.settle()
+    assert answers[0] == answers[1]
+    assert drafter_is_padded or max(answers[0].tokens[:-2]) >= 259
+    assert 10 < stats.accepted_tokens < stats.drafted_tokens
+
+
 async def refusal(model, **settings):
     with pytest.raises(EngineError) as error:
         async with open_core(model, **settings):
@@ -76,6 +121,7 @@ async def refusal(model, **settings):
 
 async def test_a_draft_that_cannot_serve_is_refused_by_name(tiny, tmp_path):
     wider = save_tiny_model(tmp_path / "wider", vocab_size=300)
+    (wider / "tokenizer.json").unlink()
     assert await refusal(tiny, speculate=wider) == (
         f"speculate '{wider}': its vocabulary has 300 tokens, and the model's 259"
     )

@@ -8,6 +8,7 @@ from transformers import Gemma4AssistantConfig, Gemma4AssistantForCausalLM
 
 from engine.protocol import messages as m
 from tests.distributed.conftest import ranks  # noqa: F401
+from tests.distributed.layouts import CP, PP, TP
 from tests.spec_decode.test_draft_model import refusal
 from tests.support.core import open_core
 from tests.support.families import COMMON, FAMILIES, make_model, save
@@ -57,7 +58,11 @@ def check(model, assistant, tokens, drafts):
 
 @pytest.mark.parametrize(
     ("ordered", "layout"),
-    [(True, {}), pytest.param(False, {}, marks=full), pytest.param(True, {"pp": 2}, marks=full)],
+    [
+        (True, {}),
+        pytest.param(False, {}, marks=full),
+        *(pytest.param(True, layout, marks=full) for layout in (PP, TP, TP | PP, CP)),
+    ],
     ids=str,
 )
 async def test_its_drafts_are_the_assistants_also_after_a_hit(tmp_path, drafted, ordered, layout):
@@ -70,7 +75,10 @@ async def test_its_drafts_are_the_assistants_also_after_a_hit(tmp_path, drafted,
             await core.command(m.Wake())
             await core.generate(prompt(50), 1)
             answers.append(await asyncio.gather(*(core.generate(prompt(n), 7) for n in (50, 5))))
-    assert (answers[1], answers[1][0].cached) == (answers[0], {"device": 48})
+    assert (answers[1], answers[1][0].cached) == (
+        answers[0],
+        {"device": 32 if "cp" in layout else 48},
+    )
     assert max(len(drafts) for _, drafts in drafted) >= 3
     for tokens, drafts in drafted:
         check(model, assistant, tokens, drafts)
@@ -82,5 +90,4 @@ async def test_what_it_cannot_draft_for_is_refused(tiny, tmp_path):
     make_assistant(False, head_dim=32).save_pretrained(head)
     assert "a model with other sizes" in await refusal(folder, speculate=head)
     assert "only for a native Gemma 4" in await refusal(tiny, speculate=head)
-    assert "tp must be 1" in await refusal(folder, speculate=head, tp=2)
     assert "name its assistant" in await refusal(folder, speculate="mtp")

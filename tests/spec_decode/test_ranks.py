@@ -7,7 +7,7 @@ import pytest
 from engine.protocol import messages as m
 from engine.worker.spec_decode.ranks import _Leader
 from tests.distributed.conftest import ranks  # noqa: F401
-from tests.distributed.layouts import EP, PP, TP, split_core
+from tests.distributed.layouts import DP, EP, PP, TP, split_core
 from tests.spec_decode import test_hybrid_mtp, test_mtp
 from tests.spec_decode.heads import Eagle
 from tests.spec_decode.test_draft_model import refusal
@@ -45,6 +45,7 @@ async def compare(folder, layout, speculate, length=8, predicts=False, **setting
         pytest.param("llama", TP | PP, marks=full),
         pytest.param("gemma2", PP, marks=full),
         pytest.param("mixtral", EP, marks=full),
+        pytest.param("qwen3_next", DP, marks=full),
     ],
     ids=str,
 )
@@ -100,4 +101,5 @@ async def test_only_one_rank_chooses_and_its_refusal_is_everyones(tiny, tmp_path
     async with split_core(tiny, TP | PP, speculate="ngram"):
         assert len(leaders) == 1
     wider = save(make_model("llama", vocab_size=300), tmp_path)
+    (wider / "tokenizer.json").unlink()
     assert "its vocabulary has 300 tokens" in await refusal(tiny, speculate=wider, **PP)

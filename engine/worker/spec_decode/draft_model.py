@@ -10,9 +10,6 @@ from engine.worker.model_runner import RunnerConfig
 from engine.worker.spec_decode.network_proposer import DraftChunk, NetworkProposer, Round
 from engine.worker.spec_decode.proposer import DraftContext, KeptTokens
 
-MAX_DECODE_TOKENS = 2
-"""The most tokens that the draft model is behind after a step. Any more count as prefill."""
-
 _PREFILL_SHARE = 0.25
 """The most time that the draft model spends on prefill, as a share of the target model's time."""
 
@@ -23,10 +20,13 @@ class DraftModelProposer(NetworkProposer):
     """It prefills a request only once drafts are wanted, a chunk per step, with a prefix cache."""
 
     reads_target = False
+    max_decode_tokens = 2
+    """The most tokens that it is behind after a step. Any more count as prefill."""
 
-    def __init__(self, bundle: ModelBundle, config: RunnerConfig) -> None:
+    def __init__(self, bundle: ModelBundle, config: RunnerConfig, target_vocab_size: int) -> None:
         super().__init__(bundle, config)
         self._credit = 0.0
+        self._last_shared_token = min(bundle.model.vocab_size, target_vocab_size) - 1
 
     async def draft(self, counts: dict[DraftContext, int]) -> dict[DraftContext, list[int]]:
         for seq in counts:
@@ -40,7 +40,7 @@ class DraftModelProposer(NetworkProposer):
         drafts = {seq: list[int]() for seq, chunk in round_ if chunk.do_sample}
         await self._extend(round_, drafts)
         await self._end_steps()
-        if any(len(chunk.tokens) > MAX_DECODE_TOKENS for _, chunk in round_):
+        if any(len(chunk.tokens) > self.max_decode_tokens for _, chunk in round_):
             self._credit -= time.perf_counter() - started
         for seq, chunk in round_:
             self._advance(seq, chunk.start + len(chunk.tokens))
@@ -49,6 +49,10 @@ class DraftModelProposer(NetworkProposer):
     def observe(self, runs: Iterable[KeptTokens], seconds: float) -> None:
         super().observe(runs, seconds)
         self._credit = min(self._credit + _PREFILL_SHARE * seconds, _MAX_CREDIT)
+
+    def _target_token(self, token: int) -> int:
+        """Two models of one tokenizer may differ in how many added or padding tokens end it."""
+        return min(token, self._last_shared_token)
 
     async def _load(self, seq: DraftContext) -> None:
         state, size = self._states.get(seq), self._limits.page_size
@@ -62,16 +66,16 @@ class DraftModelProposer(NetworkProposer):
         """Each request's uncomputed tokens, as far as the prefill budget allows. Shortest first."""
         for seq in counts:
             self._find_pages(seq)
-        spare = self._limits.max_tokens - MAX_DECODE_TOKENS * self._limits.max_sequences
+        spare = self._limits.max_tokens - self.max_decode_tokens * self._limits.max_sequences
         spare, round_ = spare if self._credit > 0 else 0, Round()
         for seq in sorted(counts, key=self._num_new_tokens):
             needed, state = self._num_new_tokens(seq), self._states[seq]
-            count = needed if needed <= MAX_DECODE_TOKENS else min(needed, spare)
+            count = needed if needed <= self.max_decode_tokens else min(needed, spare)
             if not (count and self._make_room(seq, counts)):
                 continue
-            spare -= count if needed > MAX_DECODE_TOKENS else 0
+            spare -= count if needed > self.max_decode_tokens else 0
             start, request = state.num_computed, _sampling_only(seq.core_request)
-            tokens = seq.tokens[start : start + count]
+            tokens = [min(t, self._last_shared_token) for t in seq.tokens[start : start + count]]
             round_.append((seq, DraftChunk(start, tokens, state.pages, request, count == needed)))
         return sorted(round_, key=lambda entry: len(entry[1].tokens))
 

@@ -1,13 +1,6 @@
 """Gemma 4's assistant: an MTP head in a repository of its own, which reads the model's KV."""
 
-import asyncio
-import time
-from collections import deque
-from collections.abc import Callable, Iterable
-from dataclasses import replace
-
 import msgspec
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,14 +14,8 @@ from engine.models.mixer import RopeTable
 from engine.models.model import Regions
 from engine.models.weight_loader import WeightLoader, WeightSource
 from engine.validation import checked
-from engine.worker.model_runner import ModelRunner
-from engine.worker.spec_decode.draft_length import StepCosts
-from engine.worker.spec_decode.hidden_states import HiddenStateTap, StepStates
-from engine.worker.spec_decode.network_proposer import PRIOR_RATE, DraftState
-from engine.worker.spec_decode.proposer import AcceptanceRate, DraftContext, KeptTokens, Proposer
-from engine.worker.step import Step
+from engine.worker.spec_decode.hidden_states import HiddenStateTap
 from engine_kernels.metadata import Batch
-from engine_kernels.requests import NUM_FIELDS
 from engine_kernels.weights import Matrix
 
 MODEL_TYPE = "gemma4_assistant"
@@ -45,34 +32,50 @@ class _Config(msgspec.Struct):
     centroid_intermediate_top_k: Positive = 32
 
 
-class Gemma4Assistant:
-    """All of a request's drafts are made at the position of its last token, and store no KV."""
+class AssistantLayers:
+    """They read the model's KV heads, and so are split among ranks as the model's layers are."""
 
     def __init__(
-        self,
-        config: ModelConfig,
-        loader: WeightLoader,
-        target: Architecture,
-        target_embedding: Matrix,
-        length: int,
+        self, config: ModelConfig, loader: WeightLoader, tap: HiddenStateTap, length: int
     ) -> None:
+        self.sources, self.target = _source_regions(tap), tap.decoder.arch
         try:
-            self._config = own = checked(config.fields, _Config)
+            self.config = own = checked(config.fields, _Config)
         except ValueError as error:
             raise config.refusal(error) from None
         fields = own.text_config | {"model_type": "gemma4_text", "num_kv_shared_layers": 0}
         arch, _ = parse_config(config, fields, length)
-        if _shared_sizes(arch, own.backbone_hidden_size) != _shared_sizes(target):
+        if _shared_sizes(arch, own.backbone_hidden_size) != _shared_sizes(self.target):
             raise EngineError("it is the assistant of a model with other sizes, heads or ropes")
-        self.loader, self._ops, self._arch = loader, loader.ops, arch
-        self._embedding, self._embedding_scale = target_embedding, target.embedding_scale
-        width, outer = arch.hidden_size, own.backbone_hidden_size
+        self.arch, self.loader, self._layers = arch, loader, _load_layers(arch, loader)
+        self._ropes = [
+            rope.table(length, size).to(loader.ops.device) for rope, size in arch.ropes()
+        ]
+
+    def __call__(self, residual: Tensor, regions: Regions, batches: dict[str, Batch]) -> Tensor:
+        """Only the drafting rank has the input, and the others give zeros."""
+        self.loader.shard.all_reduce(residual)
+        for layer in self._layers:
+            batch = batches[_SOURCES[not layer.windowed]]
+            rope = RopeTable(self._ropes[layer.windowed], batch, {}, {})
+            attended = layer.attend(residual, regions, rope, None)
+            residual = layer.feed_forward(residual, attended, None, regions, batch, None)
+        return residual
+
+
+class Gemma4Assistant:
+    """All of a request's drafts are made at the position of its last token, and store no KV."""
+
+    def __init__(
+        self, layers: AssistantLayers, loader: WeightLoader, target_embedding: Matrix
+    ) -> None:
+        self.layers, self._ops = layers, loader.ops
+        self._config, self._arch, self._embedding = layers.config, layers.arch, target_embedding
+        width, outer = self._arch.hidden_size, self._config.backbone_hidden_size
         self._pre_projection = loader.matrix("pre_projection", width, 2 * outer)
         self._post_projection = loader.matrix("post_projection", outer, width)
-        self._layers = _load_layers(arch, loader)
         self._norm = loader.vector("model.norm.weight", width)
         self._load_output(loader)
-        self._ropes = [rope.table(length, size).to(self._ops.device) for rope, size in arch.ropes()]
 
     def __call__(
         self, tokens: Tensor, states: Tensor, regions: Regions, batches: dict[str, Batch]
@@ -80,13 +83,9 @@ class Gemma4Assistant:
         """The likeliest next tokens, and the states to go on from. Both mappings are by source."""
         ops = self._ops
         embedded = ops.embed(self._embedding, tokens)
-        ops.scale(embedded, self._embedding_scale)
+        ops.scale(embedded, self.layers.target.embedding_scale)
         residual = ops.linear(torch.cat([embedded, states], 1), self._pre_projection)
-        for layer in self._layers:
-            batch = batches[_SOURCES[not layer.windowed]]
-            rope = RopeTable(self._ropes[layer.windowed], batch, {}, {})
-            attended = layer.attend(residual, regions, rope, None)
-            residual = layer.feed_forward(residual, attended, None, regions, batch, None)
+        residual = self.layers(residual, regions, batches)
         final = ops.rms_norm(residual, self._norm, self._arch.rms_norm_eps)
         return self._likeliest(final).int(), ops.linear(final, self._post_projection)
 
@@ -139,7 +138,7 @@ def _load_layers(arch: Architecture, loader: WeightLoader) -> list[Gemma4Layer]:
     return [Gemma4Layer(arch, config, loader, first + i, f"model.layers.{i}") for i in range(count)]
 
 
-def source_regions(tap: HiddenStateTap) -> dict[str, str]:
+def _source_regions(tap: HiddenStateTap) -> dict[str, str]:
     """The model's regions that an assistant reads, by its own names for them."""
     arch = tap.decoder.arch
     if not (arch.gemma4 and arch.windowed_layers):
@@ -149,106 +148,3 @@ def source_regions(tap: HiddenStateTap) -> dict[str, str]:
     if not {region.name for region in tap.layout(1).regions} >= set(names):
         raise EngineError("pp must leave the last windowed layer on the last stage")
     return dict(zip(_SOURCES, names, strict=True))
-
-
-class AssistantProposer(Proposer):
-    """It has no pages of its own, so it drafts at full speed after any hit."""
-
-    def __init__(
-        self, assistant: Gemma4Assistant, tap: HiddenStateTap, sources: dict[str, str]
-    ) -> None:
-        self._assistant, self._tap, self._sources = assistant, tap, sources
-        self._acceptance_rate, self._costs = AcceptanceRate(PRIOR_RATE), StepCosts()
-        self._states: dict[DraftContext, DraftState] = {}
-        self._launched = deque[tuple[StepStates, np.ndarray]]()
-        self._last_rows: dict[DraftContext, tuple[StepStates, int, int]] = {}
-        """The step and the row of each request's last hidden state, and its request index."""
-
-    def attach(self, target: ModelRunner, root: Callable[[], bytes]) -> None:
-        self._target = target
-
-    def acceptance_probs(self, seq: DraftContext, most: int) -> list[float]:
-        return [float(self._states[seq].acceptance_rate)] * most if seq in self._states else []
-
-    def seconds(self, batch_size: int) -> float:
-        return self._costs(batch_size)
-
-    def launched(self, step: Step) -> None:
-        layout = step.layout
-        states = StepStates(self._target.compute, lambda: self._tap.states[: layout.shape.tokens])
-        self._launched.append((states, layout.for_tokens(layout.request_indices)))
-
-    def observe(self, runs: Iterable[KeptTokens], seconds: float) -> None:
-        self._costs.age()
-        states, indices = self._launched.popleft()
-        for seq, _, rows in runs:
-            state = self._states.setdefault(seq, DraftState(AcceptanceRate(self._acceptance_rate)))
-            state.score(seq.tokens)
-            state.drafts, self._last_rows[seq] = [], (states, rows[-1], int(indices[rows[-1]]))
-
-    async def draft(self, counts: dict[DraftContext, int]) -> dict[DraftContext, list[int]]:
-        if not counts:
-            return {}
-        seqs, depth, steps = list(counts), max(counts.values()), list[Tensor]()
-        started = time.perf_counter()
-        await asyncio.wrap_future(
-            self._target.compute(lambda: steps.append(self._run(seqs, depth)))
-        )
-        self._costs.observe(len(seqs), (time.perf_counter() - started) / depth)
-        for seq, tokens in zip(seqs, steps[0].tolist(), strict=True):
-            state = self._states[seq]
-            state.drafts, state.drafted_at = tokens[: counts[seq]], len(seq.tokens)
-        return {seq: self._states[seq].drafts for seq in seqs}
-
-    def remove_request(self, seq: DraftContext) -> None:
-        self._states.pop(seq, None)
-        self._last_rows.pop(seq, None)
-
-    def sleep(self) -> None:
-        self._move_weights(torch.device("cpu"))
-
-    def wake(self) -> None:
-        self._move_weights(self._target.device.ops.device)
-
-    def _move_weights(self, device: torch.device) -> None:
-        def move() -> None:
-            for tensor in self._assistant.loader.tensors:
-                tensor.data = tensor.data.to(device)
-
-        self._target.compute(move).result()
-
-    def _run(self, seqs: list[DraftContext], depth: int) -> Tensor:
-        """[requests, depth]: their drafts, in host memory."""
-        views = self._target.cache_layout.views(self._target.pages)
-        regions = {source: views[name] for source, name in self._sources.items()}
-        last_rows, batches = [self._last_rows[seq] for seq in seqs], self._batches(seqs)
-        states = torch.stack([step.tensor[row] for step, row, _ in last_rows])
-        tokens = [self._upload([seq.tokens[-1] for seq in seqs])]
-        for _ in range(depth):
-            token, states = self._assistant(tokens[-1], states, regions, batches)
-            tokens.append(token)
-        return torch.stack(tokens[1:], 1).cpu()
-
-    def _batches(self, seqs: list[DraftContext]) -> dict[str, Batch]:
-        """A request's last token has no KV yet, so its position is also the length to attend to."""
-        requests, count, tables = self._target.requests, len(seqs), self._target.cache_layout.tables
-        lengths = self._upload([len(seq.tokens) - 1 for seq in seqs])
-        starts = [self._last_rows[seq][2] * requests.record_size + NUM_FIELDS for seq in seqs]
-        batch = Batch(
-            positions=lengths,
-            slots=self._upload([-1] * count),
-            query_starts=self._upload(list(range(count + 1))),
-            lengths=lengths,
-            page_starts=self._upload(starts),
-            pages=requests.table.view(-1),
-            decodes=count,
-            longest_query=1,
-        )
-        table_of = {r.name: index for index, table in enumerate(tables) for r in table.regions}
-        return {
-            source: replace(batch, pages=batch.pages[table_of[name] * requests.table_size :])
-            for source, name in self._sources.items()
-        }
-
-    def _upload(self, values: list[int]) -> Tensor:
-        return self._target.device.upload(np.array(values, np.int32))

@@ -13,14 +13,16 @@ from engine.models.decoder import Decoder
 from engine.models.files import is_gguf, locate, read_json
 from engine.models.model import Model
 from engine.models.quantization import Quantizer
+from engine.models.shard import UNSHARDED
 from engine.models.weight_loader import WeightLoader
-from engine.worker.cache_layout import CacheLayout
+from engine.worker.cache_layout import CacheLayout, choose_layout
 from engine.worker.devices.device import Device
 from engine.worker.input_batch import BatchLimits
 from engine.worker.model_loader import ModelBundle, ModelLoader
 from engine.worker.model_runner import RunnerConfig
 from engine.worker.spec_decode import gemma4_assistant
-from engine.worker.spec_decode.draft_model import MAX_DECODE_TOKENS, DraftModelProposer
+from engine.worker.spec_decode.assistant_proposer import AssistantFollower, AssistantProposer
+from engine.worker.spec_decode.draft_model import DraftModelProposer
 from engine.worker.spec_decode.eagle import EagleHead, is_eagle, parse_eagle_config
 from engine.worker.spec_decode.head import DraftHead
 from engine.worker.spec_decode.head_proposer import HeadProposer
@@ -29,6 +31,8 @@ from engine.worker.spec_decode.mtp import MtpHead, count_modules
 from engine.worker.spec_decode.ngram import NgramProposer
 from engine.worker.spec_decode.proposer import MAX_DRAFT_TOKENS, Proposer
 from engine.worker.spec_decode.ranks import OnAnotherRank, is_drafting_rank
+from engine.worker.spec_decode.recurrent_draft_model import SNAPSHOTS, RecurrentDraftProposer
+from engine.worker.spec_decode.speculator import MAX_DECODES
 from engine.worker.spec_decode.torch_file import open_torch_file
 from engine.worker.state_slots import MAX_STATE_DRAFTS
 from engine_kernels.weights import Matrix
@@ -75,7 +79,10 @@ def with_room_for_drafts(limits: BatchLimits, device: Device, has_state: bool) -
 
 @dataclass(frozen=True)
 class _ProposerLoader:
-    """The drafting rank loads the whole drafter. The others only keep hidden states as it does."""
+    """The drafting rank loads the drafter. The others keep hidden states as it does.
+
+    Only the layers of Gemma 4's assistant are split among ranks.
+    """
 
     settings: EngineConfig
     main: ModelBundle
@@ -140,17 +147,19 @@ class _ProposerLoader:
         return self._head_proposer(head, own, tap)
 
     def _assistant(self, config: ModelConfig) -> Loaded:
-        main = self.main
-        if main.loader.shard.tp_size > 1:
-            raise EngineError("Gemma 4's assistant reads all of the model's KV heads: tp must be 1")
-        tap = HiddenStateTap(self._decoder, main.loader, self.limits.max_tokens)
+        tap = HiddenStateTap(self._decoder, self.main.loader, self.limits.max_tokens)
+        main, shard = self.main._replace(model=tap), self.main.loader.shard
+        if not shard.is_last_stage:
+            return OnAnotherRank(), main
+        own = self._open_head(config)
+        layers = gemma4_assistant.AssistantLayers(config, own.sharded(shard), tap, main.length)
         if not self._drafts:
-            return OnAnotherRank(), main._replace(model=tap)
-        own, sources = self._open_head(config), gemma4_assistant.source_regions(tap)
-        embedding, arch = self._target_embedding(own), self._decoder.arch
-        assistant = gemma4_assistant.Gemma4Assistant(config, own, arch, embedding, main.length)
+            own.checkpoint.skip("")
+            own.checkpoint.finish()
+            return AssistantFollower(layers), main
+        assistant = gemma4_assistant.Gemma4Assistant(layers, own, self._target_embedding(own))
         _finish(own)
-        return gemma4_assistant.AssistantProposer(assistant, tap, sources), main._replace(model=tap)
+        return AssistantProposer(assistant, tap), main
 
     def _draft_model(self, config: ModelConfig) -> Proposer:
         if config.task != "generate":
@@ -159,18 +168,21 @@ class _ProposerLoader:
             raise EngineError("its tokenizer's vocabulary is not the model's")
         draft, limits = self._model_loader(config).open(), self.limits
         draft.loader.checkpoint.finish()
-        if draft.model.state_layout().regions:
-            raise EngineError("a draft model cannot have recurrent layers: use ngram or mtp")
-        if draft.model.vocab_size != self.main.model.vocab_size:
-            sizes = draft.model.vocab_size, self.main.model.vocab_size
+        sizes = draft.model.vocab_size, self.main.model.vocab_size
+        folders = config.folder, self.main.config.folder
+        if sizes[0] != sizes[1] and not all(map(_vocabulary, folders)):  # none were compared
             raise EngineError("its vocabulary has {} tokens, and the model's {}".format(*sizes))
+        kind = DraftModelProposer
+        if draft.model.state_layout().regions:  # each sequence of a step takes a slot of state
+            kind = RecurrentDraftProposer
+            limits = replace(limits, max_sequences=min(limits.max_sequences, MAX_DECODES))
         prefill_tokens = self.device.default_max_tokens // 8
         limits = replace(
             limits,
             max_model_len=min(limits.max_model_len, draft.length),
-            max_tokens=MAX_DECODE_TOKENS * limits.max_sequences + prefill_tokens,
+            max_tokens=kind.max_decode_tokens * limits.max_sequences + prefill_tokens,
         )
-        return DraftModelProposer(draft, self._runner_config(draft.model, limits))
+        return kind(draft, self._runner_config(draft.model, limits), self.main.model.vocab_size)
 
     def _head_proposer(self, head: DraftHead, loader: WeightLoader, tap: HiddenStateTap) -> Loaded:
         bundle = ModelBundle(self.main.config, head, loader, self.main.length, "")
@@ -209,7 +221,7 @@ class _ProposerLoader:
         return loader
 
     def _target_embedding(self, owner: WeightLoader) -> Matrix:
-        if self._is_split:
+        if self._is_split and not self.main.loader.shard.has_own_requests:
             return self._copy_table(self._decoder.embedding_module, owner)
         return self._decoder.embedding
 
@@ -229,10 +241,13 @@ class _ProposerLoader:
     def _runner_config(self, model: Model, limits: BatchLimits) -> RunnerConfig:
         """Give the drafter pages for as many tokens as the target, within a memory limit."""
         layout = CacheLayout.unsplit(model.layout(limits.page_size))
+        if model.state_layout().regions:
+            layout = choose_layout(model, UNSHARDED, limits.page_size, limits.max_model_len)
         own, theirs = layout.device_page_bytes, self.main.model.layout(limits.page_size).page_bytes
         room = self.device.free_memory() * min(own / (own + theirs), _MAX_MEMORY_SHARE)
         tokens = self.settings.device_cache_tokens or limits.max_sequences * limits.max_model_len
-        page_count = max(1, min(int(room // own), -(-tokens // limits.page_size)))
+        snapshots = SNAPSHOTS * layout.snapshot_pages * limits.max_sequences
+        page_count = max(1, min(int(room // own), -(-tokens // limits.page_size) + snapshots))
         return RunnerConfig(self.settings, self.device, limits, page_count, layout, is_drafter=True)
 
 

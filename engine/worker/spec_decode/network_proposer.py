@@ -75,6 +75,7 @@ class DraftState:
 class NetworkProposer(Proposer):
     reads_target = True
     """Its pages depend on the served model's weights too."""
+    caches_pages = True
 
     def __init__(self, bundle: ModelBundle, config: RunnerConfig) -> None:
         self._bundle, self._config = bundle, config
@@ -148,6 +149,9 @@ class NetworkProposer(Proposer):
     def _target_token(self, token: int) -> int:
         return token
 
+    def _chunk(self, index: int, seq: DraftContext, chunk: DraftChunk) -> Chunk:
+        return Chunk(0, index, *chunk)
+
     def _state_of(self, seq: DraftContext) -> DraftState:
         if seq not in self._states:
             self._states[seq] = DraftState(AcceptanceRate(self._acceptance_rate))
@@ -182,7 +186,7 @@ class NetworkProposer(Proposer):
     async def _launch(self, round_: Round) -> Step:
         if len(self._in_flight) == STEPS_IN_FLIGHT:  # its staging buffer is needed
             await asyncio.wrap_future(self._in_flight.popleft())
-        plan = StepPlan([], [Chunk(0, index, *chunk) for index, (_, chunk) in enumerate(round_)])
+        plan = StepPlan([], [self._chunk(index, *entry) for index, entry in enumerate(round_)])
         self._runner.requests.update(plan)
         step = self._runner.stage(plan, {})
         self.cache.last_step = self._runner.run(step)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import msgspec
+
 from engine.protocol.core_request import CoreRequest
 from engine.worker.devices.device import Stream
 from engine.worker.model_runner import ModelRunner
@@ -46,6 +48,15 @@ class KeptTokens(NamedTuple):
     """Their rows in the step's hidden states."""
 
 
+class JointDraft(msgspec.Struct):
+    """Drafts that need every tensor-parallel rank, since each has only some of the model's KV."""
+
+    request_indices: list[int]
+    lengths: list[int]
+    """How many tokens of each request have KV."""
+    depth: int
+
+
 class Proposer(ABC):
     """A wrong draft costs only time, so a proposer may ignore any of a request's settings."""
 
@@ -72,6 +83,9 @@ class Proposer(ABC):
     def seconds(self, batch_size: int) -> float:
         """The time to draft one more token for each of `batch_size` requests."""
         return 0.0
+
+    async def join(self, draft: JointDraft) -> None:  # noqa: B027
+        """Compute this rank's part of the drafting rank's drafts."""
 
     def launched(self, step: Step) -> None:  # noqa: B027
         """The target's step has just been queued, with nothing behind it yet."""

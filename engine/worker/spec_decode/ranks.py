@@ -1,6 +1,7 @@
 """Speculation over several ranks. One rank drafts, and tells the others before each step.
 
-So no choice that rests on timings, or on what a tier happened to hold, is ever made twice.
+So no choice that rests on timings, or on what a tier happened to hold, is ever made twice. Under
+data-parallel attention no two ranks share a request, and each drafts for its own.
 """
 
 import asyncio
@@ -11,7 +12,7 @@ from engine.models.shard import Shard
 from engine.protocol.messages import StepPlan, StepResult
 from engine.worker.batch_layout import Drafts
 from engine.worker.model_runner import ModelRunner
-from engine.worker.spec_decode.proposer import DraftContext, Proposer
+from engine.worker.spec_decode.proposer import DraftContext, JointDraft, Proposer
 from engine.worker.spec_decode.speculator import Speculator, SpeculatorBase
 from engine.worker.step import Step
 
@@ -24,13 +25,19 @@ _News = tuple[Drafts, list[_Accepted]]
 
 def is_drafting_rank(shard: Shard) -> bool:
     """The first rank of the last stage, which has the hidden states and the sampled tokens."""
-    return shard.rank == shard.world_size - shard.tp_size
+    return shard.has_own_requests or shard.rank == shard.world_size - shard.tp_size
 
 
 def make_speculator(proposer: Proposer, runner: ModelRunner) -> SpeculatorBase:
-    if (shard := runner.loader.shard).world_size == 1:
+    if (shard := runner.loader.shard).world_size == 1 or shard.has_own_requests:
         return Speculator(proposer, runner)
-    return _Leader(proposer, runner) if is_drafting_rank(shard) else _Follower(runner)
+    return _Leader(proposer, runner) if is_drafting_rank(shard) else _Follower(proposer, runner)
+
+
+async def ask_to_join(shard: Shard, draft: JointDraft) -> None:
+    """For the drafting rank's `Proposer.draft`, during which the others wait for its news."""
+    if shard.tp_size > 1:
+        await _share(shard, draft)
 
 
 class OnAnotherRank(Proposer):
@@ -66,15 +73,17 @@ class _Leader(Speculator):
 
 
 class _Follower(SpeculatorBase):
-    def __init__(self, runner: ModelRunner) -> None:
-        self._shard, self._requests = runner.loader.shard, runner.requests
+    def __init__(self, proposer: Proposer, runner: ModelRunner) -> None:
+        self._proposer, self._shard, self._requests = proposer, runner.loader.shard, runner.requests
         self._unsettled = deque[tuple[Step, dict[int, int]]]()
         """The steps with drafts, each with the versions of its requests' records."""
 
     async def draft(self, plan: StepPlan, last_report: Awaitable[None] | None) -> Drafts:
         if not plan.decodes:
             return {}
-        drafts, ended = await _share(self._shard, None)
+        while isinstance(news := await _share(self._shard, None), JointDraft):
+            await self._proposer.join(news)
+        drafts, ended = news
         for accepted in ended:
             step, versions = self._unsettled.popleft()
             if not step.samples:
@@ -97,6 +106,6 @@ class _Follower(SpeculatorBase):
         self._requests.update(StepPlan(plan.decodes, [], last_tokens=plan.last_tokens))
 
 
-async def _share(shard: Shard, news: _News | None) -> _News:
-    from_ranks = await asyncio.to_thread(shard.all_gather_object, news, _News | None)
+async def _share(shard: Shard, news: _News | JointDraft | None) -> _News | JointDraft:
+    from_ranks = await asyncio.to_thread(shard.all_gather_object, news, _News | JointDraft | None)
     return next(each for each in from_ranks if each is not None)
