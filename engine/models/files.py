@@ -51,20 +51,20 @@ def locate(
 
     from huggingface_hub import snapshot_download  # slow to import
 
-    from engine.models.progress import Progress
+    from engine.models.progress import download_bar
 
     patterns = _SMALL_FILES + _WEIGHTS * weights
     try:
-        return Path(
-            snapshot_download(
+        with download_bar(name) as bar:
+            downloaded = snapshot_download(
                 name,
                 revision=revision,
                 cache_dir=download_dir,
                 allow_patterns=patterns,
                 ignore_patterns=_OTHER_FOLDERS,
-                tqdm_class=Progress,
+                tqdm_class=bar,
             )
-        )
+        return Path(downloaded)
     except Exception as error:
         raise EngineError(
             f"{name!r} is not a folder, and cannot be downloaded: {download_failure(error)}"

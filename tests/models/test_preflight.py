@@ -92,9 +92,12 @@ def hub(tmp_path):
 
         do_HEAD = do_GET
 
+        def log_message(self, *_):
+            pass
+
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder, server.asked, server.refusal = tmp_path / "repository", set(), None
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
 
@@ -103,6 +106,29 @@ def digest(data):
     return hashlib.sha1(data).hexdigest()
 
 
+@pytest.fixture
+def client_of_hub(hub, monkeypatch):
+    api = HfApi(f"http://127.0.0.1:{hub.server_port}", token=False)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("engine.models.gguf.hub.list_repo_files", api.list_repo_files)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", api.snapshot_download)
+
+
+@pytest.mark.usefixtures("client_of_hub")
+def test_a_terminal_gets_one_bar_and_none_once_the_files_are_there(
+    hub, tmp_path, monkeypatch, capsys
+):
+    hub.folder.mkdir()
+    (hub.folder / "model.safetensors").write_bytes(b"weights")
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    monkeypatch.setattr("engine.models.progress._DELAY", 1e-6)
+    for expected in ({"Downloading a/b"}, set()):
+        locate("a/b", weights=True, download_dir=str(tmp_path / "downloads"))
+        lines = filter(None, map(str.strip, capsys.readouterr().err.splitlines()))
+        assert {line.partition(":")[0] for line in lines} == expected
+
+
+@pytest.mark.usefixtures("client_of_hub")
 @pytest.mark.parametrize(
     ("refusal", "cause"),
     [
@@ -111,11 +137,8 @@ def digest(data):
         ((404, "RevisionNotFound"), "no such --revision"),
     ],
 )
-def test_a_refusal_by_the_hub_is_put_in_words(hub, tmp_path, monkeypatch, refusal, cause):
-    hub.refusal, api = refusal, HfApi(f"http://127.0.0.1:{hub.server_port}", token=False)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    monkeypatch.setattr("engine.models.gguf.hub.list_repo_files", api.list_repo_files)
-    monkeypatch.setattr("huggingface_hub.snapshot_download", api.snapshot_download)
+def test_a_refusal_by_the_hub_is_put_in_words(hub, tmp_path, refusal, cause):
+    hub.refusal = refusal
     for name in ("a/b", "a/b:Q8_0"):
         with pytest.raises(EngineError, match=f"'{name}' .*cannot be downloaded: .*{cause}"):
             locate(name, weights=False, download_dir=str(tmp_path))

@@ -12,7 +12,7 @@ from huggingface_hub import list_repo_files, snapshot_download
 from engine.errors import EngineError
 from engine.models.files import download_failure
 from engine.models.gguf.header import SPLIT
-from engine.models.progress import Progress
+from engine.models.progress import download_bar
 
 _NOT_A_MODEL = re.compile(r"mmproj|imatrix|(^|/)mtp-", re.IGNORECASE)
 
@@ -23,7 +23,8 @@ def download_gguf(name: str, revision: str | None, download_dir: str | None) -> 
     try:
         parts = choose_file(_list_files(repo, where), tag)
         patterns = list(map(glob.escape, parts))
-        folder = snapshot_download(repo, allow_patterns=patterns, tqdm_class=Progress, **where)
+        with download_bar(name) as bar:
+            folder = snapshot_download(repo, allow_patterns=patterns, tqdm_class=bar, **where)
     except Exception as error:
         raise EngineError(f"{name!r} cannot be downloaded: {download_failure(error)}") from None
     return Path(folder, parts[0])

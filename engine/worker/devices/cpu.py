@@ -30,7 +30,7 @@ class CpuDevice(Device):
         self.ops = ops
         self._num_processes = num_processes
         self._threads = torch.get_num_threads()
-        self.description = f"{self._threads} CPU threads"
+        self.description = f"{self._threads} CPU thread" + "s" * (self._threads != 1)
         if isinstance(ops, CpuOps):
             torch.set_num_threads(1)  # torch's idle threads spin, and would displace the kernels'
 
