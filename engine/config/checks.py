@@ -1,6 +1,7 @@
 """Checking settings, alone and against each other."""
 
 import os
+import re
 from typing import Any, TypeVar
 
 import msgspec
@@ -17,6 +18,7 @@ def make_config(**settings: Any) -> EngineConfig:
     """A config with every setting checked. Paths may be given as `Path`s."""
     plain = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items()}
     config = _with_implied(checked_settings(plain, EngineConfig))
+    _check_forms(config)
     _check_attention_backend(config)
     _check_speculation(config)
     _check_dp_attention(config)
@@ -54,6 +56,14 @@ def _with_implied(config: EngineConfig) -> EngineConfig:
         tp, page_size = config.tp if config.tp > 1 else config.cp, 16 * config.cp
         config = msgspec.structs.replace(config, tp=tp, page_size=max(config.page_size, page_size))
     return config
+
+
+def _check_forms(config: EngineConfig) -> None:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device := config.device):
+        raise EngineError(f"bad setting: device: {device!r} is not auto, cpu, cuda or cuda:N")
+    for module in config.lora_modules:
+        if not all(module.partition("=")):
+            raise EngineError(f"bad setting: lora_modules: {module!r} is not NAME=PATH")
 
 
 def _check_attention_backend(config: EngineConfig) -> None:

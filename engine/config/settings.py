@@ -171,9 +171,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         ),
     ] = None
 
-    device: Annotated[
-        str, about("device", "auto, cpu, cuda or cuda:N"), Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")
-    ] = "auto"
+    device: Annotated[str, about("device", "auto, cpu, cuda or cuda:N")] = "auto"
     kernels: Annotated[
         Literal["auto", "reference", "cpu", "cuda"],
         about("device", "kernel backend; reference is plain torch, for checking the others"),

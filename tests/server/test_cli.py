@@ -107,6 +107,8 @@ def test_a_list_flag_that_is_given_twice_keeps_both():
         ("serve", "allowed_origins", "app.example"),
         ("serve", "allowed_origins", "https://*.example"),
         ("serve", "port", "70000"),
+        ("serve", "device", "gpu"),
+        ("serve", "lora_modules", "./sql-lora"),
         *(("serve", flag, "") for flag in ("host", "api_key", "disk_cache_dir", "replica_group")),
         ("serve", "eplb_config", '{"window_size": 1}'),
         ("chat", "temperature", "-1"),
