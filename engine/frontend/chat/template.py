@@ -198,7 +198,8 @@ class ChatTemplate:
         """Return the prompt, with typed control tokens still aliased, and its images' order."""
         source = self._for_tools if tools.shown else self._plain
         if not source:
-            raise InvalidRequest("this model has no chat template: send a plain prompt", "messages")
+            advice = "send a plain prompt, or start with --chat-template"
+            raise InvalidRequest(f"this model has no chat template: {advice}", "messages")
         hide = self._controls.hide
         opens_turn = chat.add_generation_prompt is not False and not chat.continue_final_message
         render = partial(
