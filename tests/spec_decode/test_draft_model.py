@@ -42,8 +42,9 @@ async def test_one_with_recurrent_layers_recovers_from_wrong_drafts(tmp_path, fa
         return {seq: [t ^ (i == 2) for i, t in enumerate(each)] for seq, each in drafts.items()}
 
     monkeypatch.setattr(RecurrentDraftProposer, "draft", spoiling)
-    prompts = prompt(5), prompt(100, 1)
-    async with open_core(folder, speculate=folder, max_num_seqs=2) as core:
+    monkeypatch.setattr(RecurrentDraftProposer, "max_sequences", 2)
+    prompts = prompt(5), prompt(100, 1), prompt(9, 2)
+    async with open_core(folder, speculate=folder, max_num_seqs=3) as core:
         answers = await asyncio.gather(*(core.generate(each, 30) for each in prompts))
         stats = await core.settle()
     assert 20 < stats.accepted_tokens < stats.drafted_tokens

@@ -8,7 +8,7 @@ from transformers import Gemma4AssistantConfig, Gemma4AssistantForCausalLM
 
 from engine.protocol import messages as m
 from tests.distributed.conftest import ranks  # noqa: F401
-from tests.distributed.layouts import CP, PP, TP
+from tests.distributed.layouts import CP, DP, PP, TP
 from tests.spec_decode.test_draft_model import refusal
 from tests.support.core import open_core
 from tests.support.families import COMMON, FAMILIES, make_model, save
@@ -61,7 +61,7 @@ def check(model, assistant, tokens, drafts):
     [
         (True, {}),
         pytest.param(False, {}, marks=full),
-        *(pytest.param(True, layout, marks=full) for layout in (PP, TP, TP | PP, CP)),
+        *(pytest.param(True, layout, marks=full) for layout in (PP, TP, TP | PP, CP, DP)),
     ],
     ids=str,
 )

@@ -81,7 +81,7 @@ async def test_an_eagle_head_gets_the_states_of_every_stage(deep, tmp_path, draf
 
 
 @full
-@pytest.mark.parametrize("layout", [TP, PP, EP | PP], ids=str)
+@pytest.mark.parametrize("layout", [TP, PP, EP | PP, DP], ids=str)
 @pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_moe_text"])
 async def test_an_mtp_head(tmp_path, drafted, family, layout):
     if family == "deepseek_v3":

@@ -68,7 +68,7 @@ class DraftModelProposer(NetworkProposer):
             self._find_pages(seq)
         spare = self._limits.max_tokens - self.max_decode_tokens * self._limits.max_sequences
         spare, round_ = spare if self._credit > 0 else 0, Round()
-        for seq in sorted(counts, key=self._num_new_tokens):
+        for seq in sorted(counts, key=self._num_new_tokens)[: self._limits.max_sequences]:
             needed, state = self._num_new_tokens(seq), self._states[seq]
             count = needed if needed <= self.max_decode_tokens else min(needed, spare)
             if not (count and self._make_room(seq, counts)):

@@ -10,6 +10,7 @@ from engine.config import EngineConfig
 from engine.errors import EngineError
 from engine.models.config import ModelConfig, read_config
 from engine.models.decoder import Decoder
+from engine.models.families import FAMILIES
 from engine.models.files import is_gguf, locate, read_json
 from engine.models.model import Model
 from engine.models.quantization import Quantizer
@@ -32,7 +33,6 @@ from engine.worker.spec_decode.ngram import NgramProposer
 from engine.worker.spec_decode.proposer import MAX_DRAFT_TOKENS, Proposer
 from engine.worker.spec_decode.ranks import OnAnotherRank, is_drafting_rank
 from engine.worker.spec_decode.recurrent_draft_model import SNAPSHOTS, RecurrentDraftProposer
-from engine.worker.spec_decode.speculator import MAX_DECODES
 from engine.worker.spec_decode.torch_file import open_torch_file
 from engine.worker.state_slots import MAX_STATE_DRAFTS
 from engine_kernels.weights import Matrix
@@ -114,7 +114,10 @@ class _ProposerLoader:
     @property
     def _decoder(self) -> Decoder:
         if not isinstance(self.main.model, Decoder):
-            raise EngineError("a head needs a native model, and this runs through transformers")
+            has_native = self.main.config.fields.get("model_type") in FAMILIES
+            advice = "set model_impl to native" if has_native else "use ngram or a draft model"
+            cause = "a head needs a native model, and this runs through transformers"
+            raise EngineError(f"{cause}: {advice}")
         return self.main.model
 
     def _mtp(self) -> Loaded:
@@ -173,9 +176,9 @@ class _ProposerLoader:
         if sizes[0] != sizes[1] and not all(map(_vocabulary, folders)):  # none were compared
             raise EngineError("its vocabulary has {} tokens, and the model's {}".format(*sizes))
         kind = DraftModelProposer
-        if draft.model.state_layout().regions:  # each sequence of a step takes a slot of state
-            kind = RecurrentDraftProposer
-            limits = replace(limits, max_sequences=min(limits.max_sequences, MAX_DECODES))
+        if draft.model.state_layout().regions:
+            kind, most = RecurrentDraftProposer, RecurrentDraftProposer.max_sequences
+            limits = replace(limits, max_sequences=min(limits.max_sequences, most))
         prefill_tokens = self.device.default_max_tokens // 8
         limits = replace(
             limits,

@@ -16,6 +16,8 @@ class RecurrentDraftProposer(DraftModelProposer):
 
     max_decode_tokens = MAX_DRAFT_TOKENS + 1
     caches_pages = False
+    max_sequences = 16
+    """The most requests that it drafts for in a step, since each takes a slot of state."""
 
     def _chunk(self, index: int, seq: DraftContext, chunk: DraftChunk) -> Chunk:
         size, length = self._config.cache_layout.snapshot_pages, len(seq.tokens)

@@ -24,7 +24,7 @@ from engine.worker.step import Step
 _PATIENCE = 6
 """The steps for which drafts are still expected after the last that promised any."""
 
-MAX_DECODES = 64
+_MAX_DECODES = 64
 """With more, a step is no longer bound by reading the weights, so drafts are not even sought."""
 
 _LOOKAHEAD = 2 * MAX_DRAFT_TOKENS + 1
@@ -111,7 +111,7 @@ class Speculator(SpeculatorBase):
         if self._patience and last_report and self._waits:
             await last_report
         counts = {}
-        if len(plan.decodes) <= MAX_DECODES and self._can_draft_now():
+        if len(plan.decodes) <= _MAX_DECODES and self._can_draft_now():
             rows = len(plan.decodes) + sum(len(chunk.tokens) for chunk in plan.chunks)
             counts = self._allocate(self._most_drafts(plan.decodes), rows)
         started, drafts = time.perf_counter(), dict[DraftContext, list[int]]()
@@ -174,7 +174,7 @@ class Speculator(SpeculatorBase):
         seqs = {self._by_index[index] for index in indices}
         rows = len(seqs) + sum(len(c.tokens) for c in step.layout.plan.chunks if not c.do_sample)
         most = {seq: min(MAX_DRAFT_TOKENS, seq.limit - len(seq.tokens) - 2) for seq in seqs}
-        return len(seqs) <= MAX_DECODES and bool(self._allocate(most, rows))
+        return len(seqs) <= _MAX_DECODES and bool(self._allocate(most, rows))
 
     def _allocate(self, most: dict[DraftContext, int], rows: int) -> dict[DraftContext, int]:
         if (room := self._max_rows - rows) <= 0:
