@@ -60,6 +60,8 @@ class Staging:
         self.inputs = device.staging(sum(sizes.values()))
         self.fields = {name: part.numpy() for name, part in _split(self.inputs, sizes).items()}
         self.outputs = device.staging(2 * max_rows * (1 + MAX_LOGPROBS))
+        self.sampled = self.outputs[: 2 * max_rows]
+        """The part of `outputs` without the top logprobs."""
         results = SamplerOutputs.in_buffer(self.outputs, max_rows)
         self.tokens, self.logprobs, self.top_ids, self.top_scores = (x.numpy() for x in results)
         self.changes: np.ndarray | None = None
@@ -71,6 +73,7 @@ class InputBatch:
     def __init__(
         self, device: Device, limits: BatchLimits, cache: CacheLayout, uses_mrope: bool
     ) -> None:
+        self._device = device
         self._tables, self._has_state = cache.tables, cache.snapshot_pages > 0
         self.requests = RequestStates(
             device, limits.max_sequences, limits.page_size, limits.max_model_len, len(cache.tables)
@@ -96,9 +99,10 @@ class InputBatch:
             [Staging(device, inputs, rows) for _ in range(limits.steps_in_flight)]
         )
         self._outputs = self._inputs.new_zeros(len(next(self._staging).outputs))
+        self._sampled = self._outputs[: 2 * rows]
         self.outputs = SamplerOutputs.in_buffer(self._outputs, rows)
         self._prefixes = CommonPrefixes(self.requests) if limits.share_prefixes else None
-        self._uses_mrope, self._max_rows = uses_mrope, rows
+        self._uses_mrope = uses_mrope
         self._mrope_lags = np.zeros(limits.max_sequences, np.int32)
 
     def stage(
@@ -136,13 +140,15 @@ class InputBatch:
         return staging
 
     def upload(self, staging: Staging) -> None:
-        self._inputs.copy_(staging.inputs, non_blocking=True)
+        self._device.copy(self._inputs, staging.inputs)
         if staging.changes is not None:
             self.requests.upload(staging.changes)
 
     def download(self, staging: Staging, with_top_logprobs: bool) -> None:
-        size = len(self._outputs) if with_top_logprobs else 2 * self._max_rows
-        staging.outputs[:size].copy_(self._outputs[:size], non_blocking=True)
+        if with_top_logprobs:
+            self._device.copy(staging.outputs, self._outputs)
+        else:
+            self._device.copy(staging.sampled, self._sampled)
 
     def rows(self, count: int) -> StepRows:
         field = self._fields

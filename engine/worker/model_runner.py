@@ -160,6 +160,8 @@ class ModelRunner:
                 states = self._forward(layout.shape, num_scored, embeds, lookahead, *hooks)
             else:
                 states = self.graphs.forward(layout.shape)
+            if step.samples_at_once:
+                self._launch_sampler(step)
         if not self.model.computes_logits:
             return
         # The sampler's graph may overwrite `states`, so these come first.
@@ -205,10 +207,13 @@ class ModelRunner:
             self.sampler.upload_masks(int(np.count_nonzero(step.row_needs & Needs.MASK.value)))
         if in_torch := step.rows_needing(Needs.TORCH):
             self.sampler.sample(rows, True, [(row, chunk.core_request) for row, chunk in in_torch])
-        else:
+        elif not step.samples_at_once:
             with self._launching():
-                self.graphs.sample(rows, bool(step.needs & _BEYOND_PLAIN_SAMPLING))
+                self._launch_sampler(step)
         self._batch.download(step.staging, Needs.LOGPROBS in step.needs)
+
+    def _launch_sampler(self, step: Step) -> None:
+        self.graphs.sample(step.layout.shape.rows, bool(step.needs & _BEYOND_PLAIN_SAMPLING))
 
     def _launching(self) -> AbstractContextManager[object]:
         return self.device.ops.deferred() if self.model.capturable else nullcontext()

@@ -19,6 +19,8 @@ from engine.worker.sample.logprobs import PromptLogprobs, with_top_logprobs
 from engine.worker.state_slots import StatePlan
 from tiers.host.layered import Arrival
 
+_NEEDS_HOST = Needs.MASK | Needs.TORCH | Needs.ROUTED_EXPERTS
+
 
 @dataclass
 class Step:
@@ -43,6 +45,12 @@ class Step:
     prompt_logprobs: list[PromptLogprobs] = field(default_factory=list)
     kept_rows: np.ndarray = field(init=False)
     """Once it has ended, the row of each token in its result."""
+    samples_at_once: bool = field(init=False)
+    """The host has no part between its forward pass and sampler, so they are launched as one."""
+
+    def __post_init__(self) -> None:
+        uses_host = self.layout.plan.chunks or self.needs & _NEEDS_HOST
+        self.samples_at_once = self.samples and not uses_host
 
     def rows_needing(self, need: Needs) -> list[tuple[int, Chunk]]:
         """Each with the latest chunk of its request."""

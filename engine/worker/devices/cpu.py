@@ -1,6 +1,7 @@
 """The CPU as a device: streams are threads, and a graph is a recorded list of launches."""
 
 import contextlib
+import ctypes
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,10 @@ from engine_kernels.ops import Ops
 from engine_kernels.system import cpu_quota, discard
 from tiers.host.arena import Arena
 from tiers.memory import available_memory
+
+_memmove = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ("memmove", ctypes.pythonapi)
+)
 
 
 class CpuDevice(Device):
@@ -67,6 +72,10 @@ class CpuDevice(Device):
 
     def staging(self, count: int) -> Tensor:
         return torch.zeros(count, dtype=torch.int32)
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        """torch would give up the GIL, and the step would wait for the scheduler to return it."""
+        _memmove(target.data_ptr(), source.data_ptr(), target.nbytes)
 
     def pin(self, memory: Tensor) -> None:
         """Host memory needs no pinning on the CPU."""

@@ -41,8 +41,8 @@ class Device(ABC):
     """The smallest copy that takes longer to run than to launch."""
 
     def span(self, name: str) -> AbstractContextManager[object]:
-        """Label a block's work in the profiler's trace."""
-        return record_function(name)
+        """Label a block's work in the profiler's trace, if one is being taken."""
+        return record_function(name) if torch.autograd._profiler_enabled() else nullcontext()
 
     def all_threads(self) -> AbstractContextManager[object]:
         """Let torch use all threads inside the block, for heavy work such as a vision tower."""
@@ -83,6 +83,10 @@ class Device(ABC):
         source = torch.from_numpy(values)
         staging = self.staging(len(values)).view(source.dtype).copy_(source)
         return staging.to(self.ops.device, non_blocking=True)
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        """Queue a copy to or from `staging`, between contiguous tensors of one size and type."""
+        target.copy_(source, non_blocking=True)
 
     def copy_rows(self, target: Tensor, source: Tensor) -> None:
         """Queue a copy of [rows, bytes] from host memory. Rows may have gaps between them."""
