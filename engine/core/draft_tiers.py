@@ -1,5 +1,6 @@
 """The tiers of a drafter's pages, which differ in size from the served model's."""
 
+import asyncio
 import threading
 
 from torch import Tensor
@@ -20,6 +21,7 @@ async def open_draft_tiers(
 ) -> TierManager:
     """A host tier of as many pages as `target`'s, above the same folder and remote store."""
     host = HostTier(target.host.pool.size, pages.shape[1], target.host.caching)
+    await asyncio.to_thread(host.arena.prefault)
     threading.Thread(target=host.arena.pin, args=[device.pin], daemon=True).start()
     backends: list[StorageBackend] = []
     if config.has_disk:

@@ -71,6 +71,7 @@ async def open_tiers(config: EngineConfig, loaded: LoadedWorker, shard: Shard = 
         step_pages = max(8, loaded.limits.max_tokens // page_size) + layout.snapshot_pages
         staging_pages = _STAGING_STEPS * step_pages
         host = HostTier(host_pages or staging_pages, shard_bytes, caching=host_pages > 0)
+        await asyncio.to_thread(host.arena.prefault)
         threading.Thread(target=host.arena.pin, args=[device.pin], daemon=True).start()
         details["host"] = f", on {host.arena.backing}" if host_pages else ""
         backends: list[StorageBackend] = []

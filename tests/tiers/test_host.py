@@ -86,9 +86,9 @@ def test_a_containers_limit_bounds_the_available_memory(tmp_path, files):
     assert available_memory(tmp_path) == 500
 
 
-def test_pinning_faults_the_arena_in_and_keeps_its_contents():
+def test_prefaulting_the_arena_keeps_its_contents():
     arena = Arena(64, 1 << 20)
     arena.tensor[40, 5], before = 7, getrusage(RUSAGE_THREAD).ru_minflt
-    arena.pin(lambda slab: None)
+    arena.prefault()
     assert getrusage(RUSAGE_THREAD).ru_minflt - before >= 20  # one for each hugepage, at least
     assert arena.tensor[40, 5] == 7

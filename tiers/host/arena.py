@@ -31,9 +31,12 @@ class Arena:
     def view(self, page: int) -> memoryview:
         return self._pages[page].data
 
+    def prefault(self) -> None:
+        """Call this before serving, since it would take a core from the first requests."""
+        system.populate(self.tensor.data_ptr(), min(self.tensor.nbytes, _PREFAULT_BYTES))
+
     def pin(self, pin_slab: Callable[[torch.Tensor], object]) -> None:
         """This may run while serving: copies work on memory that is not pinned, only slower."""
-        system.populate(self.tensor.data_ptr(), min(self.tensor.nbytes, _PREFAULT_BYTES))
         try:
             for slab in self.tensor.split(self.slab_pages):
                 pin_slab(slab)
