@@ -28,7 +28,7 @@ _WORKLOADS = {
 
 def batches_of(workload: str, clips: int) -> list[list[bytes]]:
     if workload == "long":
-        return [[speak(" ".join(SENTENCES + SENTENCES[::-1]))]]
+        return [[speak(" ".join(SENTENCES * 2))]]
     texts = (" ".join((SENTENCES * 2)[at % len(SENTENCES) :][:3]) for at in range(clips))
     files = [speak(text) for text in texts]
     return [files] if workload == "batch" else [[file] for file in files]

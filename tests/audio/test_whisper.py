@@ -135,10 +135,12 @@ async def test_unsure_text_without_speech_is_dropped(tiny_whisper, monkeypatch):
         assert (await ours(CLIPS[0])).text
 
 
-async def test_text_that_repeats_itself_is_decoded_again(tiny_whisper, monkeypatch):
+async def test_text_that_repeats_itself_is_replaced_only_by_a_sure_retry(tiny_whisper, monkeypatch):
     async with open_whisper(tiny_whisper) as ours:
         greedy = (await ours(CLIPS[0], timestamps="segment")).segments[0]
         monkeypatch.setattr(transcript, "_MAX_COMPRESSION_RATIO", greedy.compression_ratio - 1e-6)
+        assert (await ours(CLIPS[0], timestamps="segment")).segments[0] == greedy
+        monkeypatch.setattr(transcript, "_UNSURE_LOGPROB", -100)  # a random model is never sure
         again = await ours(CLIPS[0], timestamps="segment")
         assert again == await ours(CLIPS[0], timestamps="segment")
     assert greedy.temperature == 0 < again.segments[0].temperature

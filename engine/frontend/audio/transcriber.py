@@ -3,13 +3,14 @@
 import asyncio
 import random
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import cast
 
 import numpy as np
 
 from engine.errors import InvalidRequest, Overloaded
 from engine.frontend.audio.files import Audio, read_audio
-from engine.frontend.audio.transcript import Transcript
+from engine.frontend.audio.transcript import Transcript, is_silence, is_unsure
 from engine.frontend.processed_request import ProcessedRequest
 from engine.frontend.tokenizer import Tokenizer
 from engine.multimodal.audio.spectrogram import log_mel
@@ -131,8 +132,6 @@ class Transcriber:
         info, total = self._info, samples // HOP
         transcript = Transcript(self._tokenizer, info, samples / SAMPLE_RATE)
         codes, spoken = {token: code for code, token in info.languages.items()}, ""
-        hotter = [value for value in _RETRY_TEMPERATURES if value > params.temperature]
-        temperatures = [params.temperature, *hotter]
         while (seek := transcript.seek) < total:
             prompt = [*context, info.start]
             if info.languages:
@@ -147,12 +146,10 @@ class Transcriber:
                 align=params.timestamps == "word",
             )
             window_seed = (seed + (seek << 32)) % 2**64
-            for temperature in temperatures:
-                decoded = await self._decode_window(prompt, window, window_seed, temperature)
-                if transcript.is_silence(decoded) or not transcript.repeats_itself(decoded):
-                    break
+            decode = partial(self._decode_window, prompt, window, window_seed)
+            decoded, temperature = await _without_loops(decode, params.temperature, transcript)
             spoken = language or codes[decoded.findings.language_token or 0]
-            if np.ptp(own) == 0 or transcript.is_silence(decoded):
+            if np.ptp(own) == 0 or is_silence(decoded):
                 transcript.seek += window.frames
                 continue
             language, written = spoken, "en" if params.task == "translate" else spoken
@@ -169,3 +166,18 @@ class Transcriber:
         processed = ProcessedRequest(prompt, SamplingParams(logprobs=0, stop=[]), request)
         (decoded,) = await self._generate(processed)
         return cast(DecodedWindow, decoded)
+
+
+async def _without_loops(
+    decode: Callable[[float], Awaitable[DecodedWindow]], temperature: float, transcript: Transcript
+) -> tuple[DecodedWindow, float]:
+    """A retry counts only if the model is sure of it, since invented text is worse than a loop."""
+    first = await decode(temperature)
+    if transcript.repeats_itself(first) and not is_silence(first):
+        for hotter in (each for each in _RETRY_TEMPERATURES if each > temperature):
+            retry = await decode(hotter)
+            if is_unsure(retry):  # and it would be more so at the next
+                break
+            if not transcript.repeats_itself(retry):
+                return retry, hotter
+    return first, temperature

@@ -29,11 +29,6 @@ class Transcript:
         self._segments: list[Segment] = []
         self._words: list[Word] = []
 
-    def is_silence(self, window: DecodedWindow) -> bool:
-        """Whisper invents text where nobody speaks, and is then unsure of it."""
-        is_unsure = _mean_logprob(window) < _UNSURE_LOGPROB
-        return is_unsure and window.findings.no_speech_prob > _NO_SPEECH_PROB
-
     def repeats_itself(self, window: DecodedWindow) -> bool:
         return self._compression_ratio(window) > _MAX_COMPRESSION_RATIO
 
@@ -114,6 +109,15 @@ class Transcript:
     def _seconds(self, position: float) -> float:
         seconds = (self.seek / FRAMES_PER_POSITION + position) * POSITION_SECONDS
         return min(round(seconds, 2), self._duration)
+
+
+def is_unsure(window: DecodedWindow) -> bool:
+    return _mean_logprob(window) < _UNSURE_LOGPROB
+
+
+def is_silence(window: DecodedWindow) -> bool:
+    """Whisper invents text where nobody speaks, and is then unsure of it."""
+    return is_unsure(window) and window.findings.no_speech_prob > _NO_SPEECH_PROB
 
 
 def _mean_logprob(window: DecodedWindow) -> float:
