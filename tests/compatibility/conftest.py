@@ -1,5 +1,4 @@
 import functools
-import gc
 
 import pytest
 
@@ -7,12 +6,6 @@ from tests.distributed.conftest import ranks as ranks
 from tests.kernels.conftest import _quicker_interpreter  # noqa: F401
 from tests.replicas.conftest import cores as cores
 from tests.spec_decode.conftest import eager as eager
-
-
-@pytest.fixture
-def earlier_ranks_gone():
-    """A case leaves a hundred of gloo's threads, which poll until their groups are collected."""
-    gc.collect()
 
 
 @pytest.fixture(scope="session")

@@ -178,7 +178,6 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("case", covering_cases(int(os.getenv("PAIRS_SEED", "0"))), ids=str)
 
 
-@pytest.mark.usefixtures("earlier_ranks_gone")
 async def test_features_work_together(case, checkpoints, tmp_path, caplog):
     checkpoint, chosen = checkpoints(case.checkpoint), case.features
     plain = expected = await plain_answers(checkpoint, chosen, tmp_path)

@@ -1,6 +1,7 @@
 """Real ranks and real collectives in the test's own process, which spares the start of others."""
 
 import asyncio
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -39,6 +40,7 @@ class InProcess:
 def ranks(monkeypatch):
     """All but the first of each core, in the order of their starts."""
     started = []
+    gc.collect()  # Earlier ranks left gloo's threads, which poll until their groups are collected.
 
     class Spawner:
         async def spawn(module, incoming, inbox):

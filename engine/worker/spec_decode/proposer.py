@@ -23,7 +23,7 @@ class DraftContext:
 
     core_request: CoreRequest
     tokens: list[int]
-    limit: int
+    max_length: int
     """Its length if it reaches `max_tokens`."""
     in_flight: list[int] | None = None
     """The drafts of a step that is still sampling its next tokens, or None if no step is."""
@@ -36,7 +36,7 @@ class DraftContext:
 
     @property
     def num_prompt_tokens(self) -> int:
-        return self.limit - self.core_request.max_tokens
+        return self.max_length - self.core_request.max_tokens
 
 
 class KeptTokens(NamedTuple):

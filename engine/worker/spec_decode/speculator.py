@@ -85,8 +85,8 @@ class Speculator(SpeculatorBase):
 
     def add_request(self, submit: Submit) -> None:
         request, tokens = submit.core_request, submit.prompt + submit.output
-        limit = len(submit.prompt) + request.max_tokens
-        self._by_id[submit.request_id] = DraftContext(request, tokens, limit)
+        max_length = len(submit.prompt) + request.max_tokens
+        self._by_id[submit.request_id] = DraftContext(request, tokens, max_length)
 
     def add_grammar(self, request_id: int, guesser: Guesser) -> None:
         self._grammars.add_request(self._by_id[request_id], guesser)
@@ -173,7 +173,7 @@ class Speculator(SpeculatorBase):
         """Whether drafts would pay in a next step that is like this one."""
         seqs = {self._by_index[index] for index in indices}
         rows = len(seqs) + sum(len(c.tokens) for c in step.layout.plan.chunks if not c.do_sample)
-        most = {seq: min(MAX_DRAFT_TOKENS, seq.limit - len(seq.tokens) - 2) for seq in seqs}
+        most = {seq: min(MAX_DRAFT_TOKENS, seq.max_length - len(seq.tokens) - 2) for seq in seqs}
         return len(seqs) <= _MAX_DECODES and bool(self._allocate(most, rows))
 
     def _allocate(self, most: dict[DraftContext, int], rows: int) -> dict[DraftContext, int]:
