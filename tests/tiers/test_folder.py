@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ from tests.support.disk import CAP, PAGE, RECORD, chain, present, segment_files
 from tiers.disk import maintenance
 from tiers.disk.backend import DiskBackend
 from tiers.disk.cap import CAP_FILE, default_cap
+from tiers.disk.folder import CacheFolder
 from tiers.disk.store import DiskStore
 from tiers.disk.writer import DiskSettings
 from tiers.host.tier import HostTier
@@ -139,3 +141,17 @@ def test_an_index_that_is_not_a_database_is_replaced(tmp_path, name):
     list(store.folder.remove_orphans())
     assert store.save(chain("a", 2, 1))[0] == 2
     assert [path.stat().st_size for path in segment_files(folder)] == [2 * RECORD]
+
+
+@pytest.mark.parametrize("name", ["cache.db", "history.db"])
+@pytest.mark.parametrize("by", ["a new folder", "a new thread"])
+def test_a_deleted_database_does_not_share_its_mapped_file_with_the_next(tmp_path, name, by):
+    """SQLite would truncate that file, and a reader of the old one would die of SIGBUS."""
+    old = CacheFolder(tmp_path)
+    mapped = old.index_file.with_name(f"{name}-shm")
+    inode = mapped.stat().st_ino
+    old.index_file.with_name(name).unlink()
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(old.volume if by == "a new thread" else lambda: CacheFolder(tmp_path))
+    assert not mapped.exists() or mapped.stat().st_ino != inode
+    assert CacheFolder(tmp_path).num_pages == 0

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from tiers.disk.files import read_records, trim, write_records
 from tiers.disk.history import HISTORY_FILE, DiskHistory
 from tiers.disk.index import INDEX_FILE, DiskIndex, is_index_damage
+from tiers.disk.journals import remove_journals
 from tiers.disk.segment import HOLE, Order, Owner, Record, Segment
 from tiers.disk.version_1 import IN_VERSION_1, Version1Folder
 from tiers.page_format import SEAL_SIZE
@@ -34,8 +35,8 @@ def folder_in(cache_dir: Path) -> Path:
 def discard_index(cache_dir: Path) -> None:
     """Give up a damaged index. Its segments become orphans."""
     for name in (INDEX_FILE, HISTORY_FILE):
-        for suffix in ("", "-wal", "-shm", "-journal"):
-            (folder_in(cache_dir) / _INDEX_FOLDER / f"{name}{suffix}").unlink(missing_ok=True)
+        (database := folder_in(cache_dir) / _INDEX_FOLDER / name).unlink(missing_ok=True)
+        remove_journals(database)
 
 
 class Place(NamedTuple):

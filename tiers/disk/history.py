@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from tiers.disk.index import LOCK_SECONDS, PRAGMAS
+from tiers.disk.journals import create_if_missing
 from tiers.fingerprints import diagnose_divergence
 from tiers.pages import Fingerprint, MissDiagnosis
 
@@ -87,6 +88,7 @@ class DiskHistory:
     @property
     def _database(self) -> sqlite3.Connection:
         if not hasattr(self._local, "database"):
+            create_if_missing(self._file)
             self._local.database = sqlite3.connect(self._file, LOCK_SECONDS)
             self._local.database.executescript(_SETUP)
         return self._local.database

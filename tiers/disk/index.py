@@ -14,6 +14,7 @@ from typing import Any
 import diskcache
 import msgspec
 
+from tiers.disk.journals import create_if_missing
 from tiers.disk.segment import HOLE, Order, Segment, record_size
 
 INDEX_FILE = diskcache.core.DBNAME
@@ -53,11 +54,20 @@ class _Rows(diskcache.Disk):
         pass
 
 
+class _Cache(diskcache.Cache):
+    @property
+    def _con(self) -> sqlite3.Connection:
+        """diskcache connects here, once for each thread."""
+        if getattr(self._local, "con", None) is None:
+            create_if_missing(Path(self.directory, INDEX_FILE))
+        return super()._con
+
+
 class DiskIndex:
     """Changes are made inside `transact`, which is the folder's write lock."""
 
     def __init__(self, folder: Path) -> None:
-        self._cache = cache = diskcache.Cache(folder, LOCK_SECONDS, _Rows, **SETTINGS)
+        self._cache = cache = _Cache(folder, LOCK_SECONDS, _Rows, **SETTINGS)
         self.transact, self.volume, self.close = cache.transact, cache.volume, cache.close
 
     @property
