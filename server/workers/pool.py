@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import socket
 import tempfile
@@ -25,6 +26,7 @@ from server.workers.messages import FromWorker, StartWorker, WorkerReady
 log = logging.getLogger("kvtier")
 
 _RETRY_SECONDS = 1.0
+_GC_THRESHOLD = 2000  # the command line had raised it, and garbage would pile up for hours
 
 
 @contextlib.asynccontextmanager
@@ -63,6 +65,9 @@ async def serving_by_workers(
                 raise failure
         for worker in workers:
             stack.callback(asyncio.create_task(worker.keep_running()).cancel)
+        gc.collect()
+        gc.freeze()  # or each full collection would walk all of transformers
+        gc.set_threshold(_GC_THRESHOLD)
         yield
 
 
