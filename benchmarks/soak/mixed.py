@@ -7,6 +7,7 @@ leak, so all live through the next two fifths. The kills and the migration come 
 import asyncio
 import contextlib
 import random
+import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from http.client import HTTPException
@@ -25,6 +26,7 @@ from benchmarks.soak.findings import Finding
 from benchmarks.soak.migration import OldFolder
 from benchmarks.soak.model import HYBRID, write_model
 from benchmarks.soak.verdict import Record, judge, troubles
+from server.protocols.responses.store import store_file
 from tests.support.server import Server, free_port
 from tests.support.stores import PASSWORD, real_valkey
 
@@ -228,7 +230,7 @@ class _Soak:
         await _until(lambda: len(processes.client_ports(worker)) >= _RUNNING)
         worker.suspend()
         try:
-            await _until(lambda: worker.status() == psutil.STATUS_STOPPED)
+            await _until_stopped(worker)
             self._clients.doomed_ports = processes.client_ports(worker)
             self.seen.update(worker.children())
         finally:
@@ -254,8 +256,12 @@ class _Soak:
         """In the warm-up each takes all of the load for a while, as it must when the other dies."""
         for worker in processes.workers_of(self._server):
             await asyncio.sleep(self._seconds * _WARM / 6)
-            worker.suspend()
             try:
+                # A worker that stopped with this lock would keep the other from storing responses.
+                with contextlib.closing(sqlite3.connect(store_file(self._cache))) as responses:
+                    responses.execute("BEGIN EXCLUSIVE")
+                    worker.suspend()
+                    await _until_stopped(worker)
                 await asyncio.sleep(min(self._seconds * _WARM / 6, _PATIENCE_SECONDS / 6))
             finally:
                 worker.resume()
@@ -288,3 +294,7 @@ async def _until(holds: Callable[[], object], seconds: float = _PATIENCE_SECONDS
     async with asyncio.timeout(seconds):
         while not holds():
             await asyncio.sleep(0.02)
+
+
+async def _until_stopped(process: psutil.Process) -> None:
+    await _until(lambda: process.status() == psutil.STATUS_STOPPED)
