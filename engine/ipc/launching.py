@@ -37,6 +37,7 @@ def launch(module: str, cwd: str | None = None, shared: Sequence[int] = ()) -> L
 def _environment() -> dict[str, str]:
     # Or a parent that found kvtier through `sys.path` would have a child that cannot.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    environment["PYTHONFAULTHANDLER"] = "1"  # so that the log says where a crash happened
     return environment if os.isatty(2) else environment | {"TQDM_DISABLE": "1"}
 
 
