@@ -176,6 +176,8 @@ async def _without_loops(
     if transcript.repeats_itself(first) and not is_silence(first):
         for hotter in (each for each in _RETRY_TEMPERATURES if each > temperature):
             retry = await decode(hotter)
+            if is_silence(retry):  # the loop had only made the model seem sure
+                return retry, hotter
             if is_unsure(retry):  # and it would be more so at the next
                 break
             if not transcript.repeats_itself(retry):
